@@ -1,0 +1,99 @@
+"""Small operations on arrays of any dtype, storage type and front end."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mxamp._mxnet import Context, NDArray, mx
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of, numpy_dtype
+from mxamp._mxnet.operators import call
+
+
+def classic(array: NDArray) -> NDArray:
+    """A view of an `mx.np` array as an `mx.nd` one; other arrays as they are."""
+    return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
+
+
+def is_sparse(array: NDArray) -> bool:
+    return isinstance(array, mx.nd.sparse.BaseSparseNDArray)
+
+
+def stored_values(array: NDArray) -> NDArray:
+    """The array itself if it is dense, or a copy of the values that a sparse one holds."""
+    return array.data if is_sparse(array) else classic(array)
+
+
+def dense(array: NDArray) -> NDArray:
+    return call("cast_storage", array, stype="default") if is_sparse(array) else classic(array)
+
+
+def empty(shape: tuple[int, ...], ctx: Context, dtype: str = FLOAT32) -> NDArray:
+    handle = mx.nd.ndarray._new_alloc_handle(shape, ctx, False, numpy_dtype(dtype))
+    return mx.nd.NDArray(handle)
+
+
+Step = tuple[str, dict[str, str]]  # an operator with one input, and its attributes
+
+
+def cast_steps(source: str, target: str) -> list[Step]:
+    """MXNet's operators that convert `source` to `target`, rounding to nearest."""
+    if {source, target} != {FLOAT32, "bfloat16"}:
+        return [("Cast", {"dtype": target})]
+    # Cast truncates to bfloat16, forward and backward, where amp_cast rounds. But amp_cast fails
+    # on a grouped weight that inference has left in an MKLDNN layout, so that is undone first.
+    plain_layout = [("Cast", {"dtype": FLOAT32})] if source == FLOAT32 else []
+    return [*plain_layout, ("amp_cast", {"dtype": target})]
+
+
+def run_steps(array: NDArray, steps: list[Step], out: NDArray | None = None) -> NDArray:
+    for number, (op, attrs) in enumerate(steps, 1):
+        array = call(op, array, out=out if number == len(steps) else None, **attrs)
+    return array
+
+
+def converted(array: NDArray, dtype: str, out: NDArray | None = None) -> NDArray:
+    """A copy of a dense array in `dtype`, rounded to nearest."""
+    if array.size == 0:
+        return empty(array.shape, array.context, dtype) if out is None else out
+    return run_steps(array, cast_steps(dtype_of(array), dtype), out)
+
+
+def with_values(array: NDArray, values: NDArray) -> NDArray:
+    """An array with the storage type and pattern of `array` that holds `values`."""
+    if not is_sparse(array):
+        return values
+    if array.stype == "csr":
+        parts = (values, array.indices, array.indptr)
+        return mx.nd.sparse.csr_matrix(parts, array.shape, array.context, values.dtype)
+    parts_of_rows = (values, array.indices)
+    return mx.nd.sparse.row_sparse_array(parts_of_rows, array.shape, array.context, values.dtype)
+
+
+def scaled(array: NDArray, factor: float, dtype: str) -> NDArray:
+    """`array * factor` as a new array of `dtype`, multiplied in float32 or wider."""
+    values = stored_values(array)
+    if values.size:
+        if dtype_of(values) not in (FLOAT32, "float64"):
+            values = converted(values, FLOAT32)
+        values = call("_mul_scalar", values, scalar=factor)
+    return with_values(array, values if dtype_of(values) == dtype else converted(values, dtype))
+
+
+def assign(target: NDArray, source: NDArray) -> None:
+    """Overwrite `target`, across devices and storage types."""
+    if is_sparse(target) or target.size:
+        call("_copyto", source, out=target)
+
+
+def fill_zeros(array: NDArray) -> None:
+    if array.size:
+        call("zeros_like", array, out=array)
+
+
+def save_arrays(path: Path, arrays: dict[str, NDArray]) -> None:
+    """Write a `.params` file, and read it back: MXNet does not report a failed last write."""
+    try:
+        mx.nd.save(str(path), {name: classic(array) for name, array in arrays.items()})
+        mx.nd.load(str(path))
+    except mx.MXNetError as error:
+        raise OSError(f"could not write the parameters into {path.parent}; is it full?") from error

@@ -1,0 +1,114 @@
+"""The private side of Gluon's blocks and parameters."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mxamp._mxnet import NDArray, Symbol, mx
+from mxamp._mxnet.operators import call
+
+import numpy
+
+
+def children(block: Any) -> Iterable[Any]:
+    return block._children.values()
+
+
+def parameters_by_path(block: Any) -> dict[str, Any]:
+    """The parameters under the names that `save_parameters` gives them."""
+    return block._collect_params_with_prefix()
+
+
+def cached_symbol(block: Any) -> Symbol:
+    return block._cached_graph[1]
+
+
+def replace_symbol(block: Any, symbol: Symbol) -> None:
+    inputs, old = block._cached_graph
+    block._cached_graph = inputs, _same_kind(symbol, old)
+
+
+def forget_graph(block: Any) -> None:
+    if isinstance(block, mx.gluon.HybridBlock):
+        block._clear_cached_op()
+
+
+def cached_inputs(block: Any) -> list[Any]:
+    """For each input of the block's graph, its Parameter, or None for data."""
+    return [None if is_data else source for is_data, source in block._cached_op_args]
+
+
+def make_cached_op(block: Any, symbol: Symbol, is_data: Sequence[bool]) -> Any:
+    """A CachedOp for `symbol` with the settings that the block was hybridized with."""
+    places = [
+        ("data_indices", [i for i, data in enumerate(is_data) if data]),
+        ("param_indices", [i for i, data in enumerate(is_data) if not data]),
+    ]
+    return mx.nd.CachedOp(_same_kind(symbol, cached_symbol(block)), places + block._flags)
+
+
+def forward_op_hook(block: Any, cached_op: Any) -> None:
+    if block._callback:
+        cached_op._register_op_hook(block._callback, block._monitor_all)
+
+
+def _same_kind(symbol: Symbol, model: Symbol) -> Symbol:
+    return symbol.as_np_ndarray() if isinstance(model, mx.sym.numpy._Symbol) else symbol
+
+
+def has_sparse_grad(param: Any) -> bool:
+    return param._grad_stype != "default" or param._stype != "default"
+
+
+def is_statistic(param: Any) -> bool:
+    """Whether the forward pass, and no optimizer, maintains this parameter."""
+    return param.name.endswith(("running_mean", "running_var", "moving_mean", "moving_var"))
+
+
+def stored_arrays(param: Any) -> list[NDArray]:
+    """The value on each device, sparse or not; none before initialisation."""
+    return param._data or []
+
+
+def gradient_arrays(param: Any) -> list[NDArray]:
+    """The gradient on each device; none for a frozen or uninitialised parameter."""
+    return param._grad or []
+
+
+def retype(param: Any, dtype: Any, arrays: list[NDArray]) -> None:
+    """Like `Parameter.cast`, with the new values given, and forgetting the stale variable."""
+    param._dtype, param._var = dtype, None
+    if arrays:
+        param._data = arrays
+        attach_gradients(param)
+
+
+def attach_gradients(param: Any) -> None:
+    """Give a dense parameter zero gradients of its own dtype."""
+    param._grad = None
+    if param.grad_req != "null":
+        with mx.autograd.pause():
+            param._grad = [call("zeros_like", array) for array in param._data]
+        mx.autograd.mark_variables(param._data, param._grad, param.grad_req)
+
+
+class FreshFlags:
+    """For each weight, whether a backward pass has written its gradient since the last step."""
+
+    def __init__(self, weights: Sequence[NDArray]) -> None:
+        self._weights = list(weights)  # keeps the handles alive
+        self._handles = [weight.handle for weight in weights]
+        self._flags = numpy.zeros(len(weights), numpy.intc)
+        start, stride = self._flags.ctypes.data, self._flags.itemsize
+        self._places = [ctypes.c_void_p(start + i * stride) for i in range(len(weights))]
+
+    def read(self) -> numpy.ndarray:
+        mx.base.check_call(
+            any(map(mx.base._LIB.MXNDArrayGetGradState, self._handles, self._places))
+        )
+        return self._flags.astype(bool)
+
+    def write(self, fresh: Iterable[int]) -> None:
+        mx.base.check_call(any(map(mx.base._LIB.MXNDArraySetGradState, self._handles, fresh)))

@@ -1,0 +1,109 @@
+"""Every change that mxamp makes to MXNet's own modules and classes. All are reversible.
+
+There are three ways into MXNet's back end: an operator call, a hybridized block's cached graph,
+and binding a Module. Each gets a hook, and `np.tensordot` a fourth since it bypasses the first.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, Callable, NamedTuple
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.operators import name_of_handle
+
+_ABSENT = object()
+_TRACE_CODE = mx.gluon.HybridBlock._get_graph.__code__
+
+
+class Handlers(NamedTuple):
+    # (operator, inputs, attributes, out, run) -> outputs, where run(inputs, out) is MXNet's call
+    operator: Callable[..., Any]
+    # (block, its CachedOp) -> what to call in the CachedOp's place
+    cached_graph: Callable[[Any, Any], Any]
+    # (executor group, input descriptions, bind) -> executor, where bind() is MXNet's
+    bind: Callable[[Any, list[Any], Callable[[], Any]], Any]
+
+
+class Hooks:
+    """Installed for as long as anything holds them."""
+
+    def __init__(self, handlers: Handlers) -> None:
+        self._handlers = handlers
+        self._holders: set[object] = set()
+        self._replaced: list[tuple[Any, str, Any]] = []
+        self._lock = threading.Lock()
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            if not self._holders:
+                for owner, name, replacement in _replacements(self._handlers):
+                    self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+                    setattr(owner, name, replacement)
+            self._holders.add(holder)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            while self._replaced and not self._holders:
+                owner, name, original = self._replaced.pop()
+                if original is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)
+
+
+def block_being_traced() -> Any:
+    """The block whose graph this thread is building, if any."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _TRACE_CODE:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def _replacements(handlers: Handlers) -> list[tuple[Any, str, Any]]:
+    register = sys.modules["mxnet.ndarray.register"]
+    numpy_api = sys.modules["mxnet.ndarray.numpy._op"]._api_internal
+    group_class = mx.mod.executor_group.DataParallelExecutorGroup
+    plain_invoke, plain_tensordot = register._imperative_invoke, numpy_api.tensordot
+    plain_bind = group_class._bind_ith_exec
+
+    def invoke(
+        handle: int, inputs: Sequence[NDArray], keys: Any, values: Any, out: Any, *flags: bool
+    ) -> Any:
+        def run(inputs: Sequence[NDArray], out: Any) -> Any:
+            return plain_invoke(handle, inputs, keys, values, out, *flags)
+
+        return handlers.operator(name_of_handle(handle), inputs, dict(zip(keys, values)), out, run)
+
+    def tensordot(a: NDArray, b: NDArray, axes: Any) -> NDArray:
+        def run(inputs: Sequence[NDArray], out: None) -> NDArray:
+            return plain_tensordot(*inputs, axes)
+
+        return handlers.operator("_npi_tensordot_int_axes", [a, b], {"axes": 1}, None, run)
+
+    # A property leaves each block's own attribute in place, so removing it restores everything.
+    def get_cached_op(block: Any) -> Any:
+        if "_cached_op" not in vars(block):
+            raise AttributeError("_cached_op")
+        plain = vars(block)["_cached_op"]
+        return None if plain is None else handlers.cached_graph(block, plain)
+
+    def set_cached_op(block: Any, value: Any) -> None:
+        vars(block)["_cached_op"] = value
+
+    def bind(group: Any, index: int, data: list[Any], labels: Any, shared: Any) -> Any:
+        inputs = [*data, *(labels or ())]
+        return handlers.bind(group, inputs, lambda: plain_bind(group, index, data, labels, shared))
+
+    return [
+        (register, "_imperative_invoke", invoke),
+        (numpy_api, "tensordot", tensordot),
+        (mx.gluon.HybridBlock, "_cached_op", property(get_cached_op, set_cached_op)),
+        (group_class, "_bind_ith_exec", bind),
+    ]

@@ -1,0 +1,75 @@
+"""Makes `import mxnet` work, or says what to do when it cannot."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from types import ModuleType
+
+import numpy
+
+_INSTALL = "pip install 'mxnet>=1.9,<2' (or a CUDA build, such as mxnet-cu117)"
+_postponed_server = False
+
+
+def import_mxnet() -> ModuleType:
+    if int(numpy.__version__.split(".")[0]) >= 2:
+        raise ImportError(
+            f"MXNet 1.9 does not work with numpy {numpy.__version__}. Run: pip install 'numpy<2'"
+        )
+    # numpy 1.24 dropped this alias. mx.np reads it at call time too, so it has to stay.
+    vars(numpy).setdefault("bool", bool)
+    try:
+        mxnet = _import_without_serving()
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise ImportError(_advice(error)) from error
+    version = getattr(mxnet, "__version__", "of unknown version")
+    if not version.startswith("1.9."):
+        raise ImportError(f"mxamp needs MXNet 1.9.x but found MXNet {version}. Run: {_INSTALL}")
+    return mxnet
+
+
+def serve_if_parameter_server() -> None:
+    """In a scheduler or server process, serve and exit, as `import mxnet` would have."""
+    if _postponed_server:
+        sys.modules["mxnet.kvstore.kvstore_server"]._init_kvstore_server_module()
+
+
+def _import_without_serving() -> ModuleType:
+    # A server runs inside `import mxnet`, where it could not unpickle mxamp.AdaGrad and would
+    # silently store summed gradients as weights. It starts once mxamp is whole instead.
+    global _postponed_server
+    role = os.environ.get("DMLC_ROLE", "worker")
+    _postponed_server = role != "worker" and "mxnet" not in sys.modules
+    if _postponed_server:
+        del os.environ["DMLC_ROLE"]
+    try:
+        import mxnet
+    finally:
+        if _postponed_server:
+            os.environ["DMLC_ROLE"] = role
+    return mxnet
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name == "mxnet":
+        return f"MXNet is not installed. Run: {_INSTALL}"
+    if isinstance(error, ModuleNotFoundError) and error.name == "distutils":
+        return "MXNet needs distutils, which Python 3.12 dropped. Run: pip install setuptools"
+    text = str(error)
+    if any(name in text for name in ("libarmpl", "libamath", "libastring")):
+        remedy = (
+            f"MXNet's {platform.machine()} wheel needs the Arm Performance Libraries, which it "
+            "does not ship. Install them and add their folder to LD_LIBRARY_PATH."
+        )
+    elif any(name in text for name in ("libcu", "libnccl", "libnv")):
+        remedy = (
+            "This is a CUDA build: install the CUDA, cuDNN and NCCL versions it was built for, "
+            "or replace it with the CPU build, `mxnet`."
+        )
+    elif "libquadmath" in text or "libgomp" in text:
+        remedy = "Install the system library (Debian: apt-get install libquadmath0 libgomp1)."
+    else:
+        remedy = f"Reinstall it: {_INSTALL}"
+    return f"MXNet is installed but does not load ({text}). {remedy}"

@@ -1,0 +1,1 @@
+"""Which operators run in which precision, and putting the casts in."""

@@ -1,0 +1,127 @@
+"""A symbol's graph as plain Python objects. Nothing here recurses over its depth."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mxamp._mxnet import Symbol, mx
+from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, NAME_OF_CODE, name_of
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: str  # "null" for a variable
+    name: str
+    attrs: dict[str, str] = field(default_factory=dict)
+    inputs: list[Entry] = field(default_factory=list)
+    subgraphs: list[Graph] = field(default_factory=list)
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op == "null"
+
+    @property
+    def declared_dtype(self) -> str | None:
+        return NAME_OF_CODE.get(int(self.attrs.get("__dtype__", -1)))
+
+
+class Entry(NamedTuple):
+    """One output of a node."""
+
+    node: Node
+    output: int = 0
+
+
+def typed_variable(node: Node, dtype: str) -> Node:
+    return Node("null", node.name, {**node.attrs, "__dtype__": str(CODE_OF_NAME[dtype])})
+
+
+class Graph:
+    """The nodes that `heads` depend on, in MXNet's order: depth first, inputs before users."""
+
+    def __init__(self, heads: Sequence[Entry], attrs: Mapping[str, Any] | None = None) -> None:
+        self.heads = list(heads)
+        self.attrs = dict(attrs or {})
+        self.nodes = _depth_first(self.heads)
+
+    @classmethod
+    def from_symbol(cls, symbol: Symbol) -> Graph:
+        return cls.from_json(json.loads(symbol.tojson(remove_amp_cast=False)))
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Graph:
+        nodes: list[Node] = []
+        for item in document["nodes"]:
+            inputs = [Entry(nodes[source[0]], source[1]) for source in item["inputs"]]
+            subgraphs = [cls.from_json(subgraph) for subgraph in item.get("subgraphs", ())]
+            nodes.append(Node(item["op"], item["name"], item.get("attrs", {}), inputs, subgraphs))
+        heads = [Entry(nodes[head[0]], head[1]) for head in document["heads"]]
+        return cls(heads, document.get("attrs"))
+
+    def to_json(self) -> dict[str, Any]:
+        number = {node: i for i, node in enumerate(self.nodes)}
+
+        def references(entries: Sequence[Entry]) -> list[list[int]]:
+            return [[number[node], output, 0] for node, output in entries]
+
+        items = []
+        for node in self.nodes:
+            item: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": node.attrs}
+            item["inputs"] = references(node.inputs)
+            if node.subgraphs:
+                item["subgraphs"] = [subgraph.to_json() for subgraph in node.subgraphs]
+            items.append(item)
+        return {
+            "nodes": items,
+            "arg_nodes": [number[node] for node in self.variables],
+            "heads": references(self.heads),
+            "attrs": self.attrs,
+        }
+
+    def to_symbol(self) -> Symbol:
+        return mx.sym.load_json(json.dumps(self.to_json()))
+
+    @property
+    def variables(self) -> list[Node]:
+        return [node for node in self.nodes if node.is_variable]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes, those of control-flow subgraphs included."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.all_nodes()
+
+    def used_entries(self) -> list[Entry]:
+        inputs = (entry for node in self.nodes for entry in node.inputs)
+        return list(dict.fromkeys([*inputs, *self.heads]))
+
+    def infer_types(self) -> dict[Entry, str]:
+        """The dtype of every used entry; float32 where nothing decides it."""
+        entries = self.used_entries()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            _, found, _ = Graph(entries, self.attrs).to_symbol().infer_type_partial()
+        found = found or [None] * len(entries)
+        return {e: FLOAT32 if t is None else name_of(t) for e, t in zip(entries, found)}
+
+
+def _depth_first(heads: Sequence[Entry]) -> list[Node]:
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Entry]]] = [(None, iter(heads))]
+    while stack:
+        node, pending = stack[-1]
+        source = next((entry.node for entry in pending if entry.node not in seen), None)
+        if source is not None:
+            seen.add(source)
+            stack.append((source, iter(source.inputs)))
+        else:
+            stack.pop()
+            if node is not None:
+                order.append(node)
+    return order

@@ -1,0 +1,130 @@
+"""Casting single operator calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Callable
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import converted, is_sparse, run_steps, scaled
+from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
+from mxamp._mxnet.operators import call
+from mxamp.casting import own_gradient, scope, table
+from mxamp.casting.deconvolution import deconvolve
+from mxamp.casting.lowering import Form, Lowering, guarded, lowering_for, plain
+from mxamp.casting.policy import Policy, Role, wide_positions
+
+Run = Callable[[Sequence[NDArray], Any], Any]
+
+
+def run_operator(
+    op: str, inputs: Sequence[NDArray], attrs: Mapping[str, Any], out: Any, run: Run
+) -> Any:
+    if op in table.OWN_GRADIENT and own_gradient.makes_own_gradient(op, attrs):
+        run = _with_scaled_gradient(op, run)
+    policy = scope.current_policy()
+    if policy is None or not inputs or table.runs_as_called(op):
+        return run(inputs, out)
+    dtypes = [dtype_of(array) for array in inputs]
+    if op not in policy.low and not any(dtype in LOW for dtype in dtypes):
+        return run(inputs, out)
+    if not scope.in_model_code():
+        return run(inputs, out)
+    return run_cast(policy, lowering_for(inputs[0].context, policy), op, inputs, attrs, out, run)
+
+
+def run_cast(
+    policy: Policy,
+    lowering: Lowering,
+    op: str,
+    inputs: Sequence[NDArray],
+    attrs: Mapping[str, Any],
+    out: Any,
+    run: Run,
+) -> Any:
+    dtypes = [dtype_of(array) for array in inputs]
+    role = policy.role(op, attrs)
+    if role is not Role.LOW:
+        if out is not None:
+            return run(_like_output(lowering, op, inputs, attrs, out), out)
+        if role is Role.FOLLOW and set(dtypes) == {"float16"} and table.is_exact(op, attrs):
+            return run(inputs, out)  # moving float16 values works on a CPU too
+    if any(map(is_sparse, inputs)) or (role is Role.LOW and any(map(_has_sparse_grad, inputs))):
+        policy = policy.with_dtype(FLOAT32)  # a cast would make values and gradients dense
+    plan = lowering.plan(policy, op, attrs, dtypes)
+    inputs = [_as(lowering, x, form) for x, form in zip(inputs, plan.inputs)]
+    if op == "Deconvolution" and plan.inputs[1] and not lowering.low_kernels:
+        run = partial(_deconvolve, attrs) if mx.autograd.is_recording() else run
+    result = run(inputs, None)
+    outputs = result if isinstance(result, list) else [result]
+    if plan.compute.precision != plan.compute.dtype:
+        outputs = [_as(lowering, y, plan.compute) if dtype_of(y) == FLOAT32 else y for y in outputs]
+    if out is None:
+        return outputs if isinstance(result, list) else outputs[0]
+    for y, target in zip(outputs, out if isinstance(out, (list, tuple)) else [out]):
+        call("_copyto", y, out=target)
+    return out
+
+
+def _deconvolve(attrs: Mapping[str, Any], inputs: Sequence[NDArray], out: None) -> NDArray:
+    def apply(op: str, *arrays: NDArray, **attrs: Any) -> NDArray:
+        return call(op, *arrays, **attrs) if arrays else call(op, ctx=inputs[0].context, **attrs)
+
+    return deconvolve(apply, inputs, attrs)
+
+
+def _as(lowering: Lowering, array: NDArray, want: Form | None) -> NDArray:
+    if want is None:
+        return array
+    dtype = dtype_of(array)
+    steps = lowering.steps(plain(dtype), want)
+    if not steps:
+        return array
+    if is_sparse(array):
+        return scaled(array, 1.0, want.dtype)
+    if array.size == 0:
+        return converted(array, want.dtype)
+    # MXNet does not tell an array's grad_req, so any array with a gradient may accumulate.
+    if mx.autograd.is_recording() and array.grad is not None:
+        steps = guarded(steps, dtype)
+    return run_steps(array, steps)
+
+
+def _like_output(
+    lowering: Lowering, op: str, inputs: Sequence[NDArray], attrs: Mapping[str, Any], out: Any
+) -> Sequence[NDArray]:
+    """An operator that writes into a given array (`+=`, `out=`) runs in that array's dtype."""
+    dtype = dtype_of(out[0] if isinstance(out, (list, tuple)) else out)
+    if dtype not in CASTABLE:
+        return inputs
+    wide = wide_positions(op, attrs) if dtype in LOW else ()
+    return [
+        _as(lowering, x, plain(dtype)) if dtype_of(x) in CASTABLE and i not in wide else x
+        for i, x in enumerate(inputs)
+    ]
+
+
+def _has_sparse_grad(array: NDArray) -> bool:
+    return mx.autograd.is_recording() and is_sparse(array.grad)
+
+
+def _with_scaled_gradient(op: str, run: Run) -> Run:
+    def scaled_run(inputs: Sequence[NDArray], out: Any) -> Any:
+        if not mx.autograd.is_recording():
+            return run(inputs, out)
+        with own_gradient.forward_cell(inputs[0].context) as cell:
+            result = run([_through("broadcast_mul", inputs[0], cell), *inputs[1:]], out)
+            if op == own_gradient.ADDS_TO_GRADIENT:
+                result = _through("broadcast_div", result, cell)
+        return result
+
+    return scaled_run
+
+
+def _through(op: str, array: NDArray, cell: NDArray) -> NDArray:
+    dtype = dtype_of(array)
+    if dtype == FLOAT32:
+        return call(op, array, cell)
+    wide = "float64" if dtype == "float64" else FLOAT32
+    return converted(call(op, converted(array, wide), converted(cell, wide)), dtype)

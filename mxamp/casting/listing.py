@@ -1,0 +1,64 @@
+"""The policy as lists. Each takes in the overrides given to `init`, and returns a new object."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mxamp._mxnet.dtypes import low_dtype
+from mxamp._mxnet.operators import canonical_name, declared_inputs, registered_names
+from mxamp.casting import table
+from mxamp.casting.control import base_policy
+from mxamp.casting.policy import Role
+
+
+def list_lp16_ops(target_dtype: Any = "float16") -> list[str]:
+    """Operators whose inputs are narrowed."""
+    return _with_role(Role.LOW, target_dtype)
+
+
+def list_fp32_ops(target_dtype: Any = "float16") -> list[str]:
+    """Operators whose inputs are widened to float32."""
+    return _with_role(Role.FLOAT32, target_dtype)
+
+
+def list_lp16_fp32_ops(target_dtype: Any = "float16") -> list[str]:
+    """Operators that run in the type of their input, or exactly as they are called."""
+    conditional = {op for op, _, _ in base_policy().conditions}
+    following = set(_with_role(Role.FOLLOW, target_dtype)) - table.SEVERAL_INPUTS - conditional
+    return sorted(following | set(filter(table.runs_as_called, _all_operators())))
+
+
+def list_widest_type_cast(target_dtype: Any = "float16") -> list[str]:
+    """Operators that run low only if all of their several inputs are low."""
+    return [op for op in _with_role(Role.FOLLOW, target_dtype) if op in table.SEVERAL_INPUTS]
+
+
+def list_conditional_fp32_ops(target_dtype: Any = "float16") -> list[tuple[str, str, list[str]]]:
+    """`(operator, attribute, values)`: the operator runs in float32 for those values."""
+    low_dtype(target_dtype)
+    return [(op, key, list(values)) for op, key, values in base_policy().conditions]
+
+
+def list_loss_output_functions(target_dtype: Any = "float16") -> list[str]:
+    """Operators that make their own gradient, and are given the loss scale."""
+    low_dtype(target_dtype)
+    return sorted(table.OWN_GRADIENT)
+
+
+def list_lp16_use_fp32_params(target_dtype: Any = "float16") -> dict[str, list[str]]:
+    """For low operators, the inputs that are not narrowed: indices, labels and lengths."""
+    wide = {
+        op: [name for name in declared_inputs(op) if table.stays_wide(op, name)]
+        for op in list_lp16_ops(target_dtype)
+    }
+    return {op: names for op, names in wide.items() if names}
+
+
+def _all_operators() -> list[str]:
+    return sorted({canonical_name(name) or name for name in registered_names()})
+
+
+def _with_role(role: Role, target_dtype: Any) -> list[str]:
+    policy = base_policy().with_dtype(low_dtype(target_dtype))
+    cast = (op for op in _all_operators() if not table.runs_as_called(op))
+    return [op for op in cast if policy.role(op, {}) is role]

@@ -1,0 +1,171 @@
+"""`cast_model`: a block with low-precision parameters that takes and returns float32."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mxamp._mixins import Mixin, mix_in
+from mxamp._mxnet import NDArray, Symbol, mx
+from mxamp._mxnet.arrays import converted, is_sparse
+from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of, low_dtype, name_of, numpy_dtype
+from mxamp._mxnet.gluon import (
+    attach_gradients,
+    cached_symbol,
+    children,
+    forget_graph,
+    has_sparse_grad,
+    replace_symbol,
+    retype,
+    stored_arrays,
+)
+from mxamp._mxnet.operators import call
+from mxamp.casting import scope, table
+from mxamp.casting.control import precision
+from mxamp.casting.graph import Entry, Graph, Node, typed_variable
+from mxamp.casting.graph_pass import STORAGE_ATTR
+from mxamp.kernels import scan
+
+_nn = mx.gluon.nn
+_NORMALISATION_LAYERS = (
+    _nn.BatchNorm,
+    _nn.BatchNormReLU,
+    _nn.GroupNorm,
+    _nn.InstanceNorm,
+    _nn.LayerNorm,
+)
+
+
+def cast_model(block: Any, target_dtype: Any = "float16") -> Any:
+    """Store the parameters of `block` in low precision and cast whenever it runs. Returns it.
+
+    Normalisation layers, constants and sparse parameters stay float32. The block takes and
+    returns float32 and needs no `init`. A weight too large for the dtype raises ValueError,
+    and nothing is changed.
+    """
+    if not isinstance(block, mx.gluon.Block):
+        raise TypeError(f"cast_model takes a Gluon Block, got {type(block).__name__}")
+    dtype = low_dtype(target_dtype)
+    blocks = list(dict.fromkeys(_descendants(block)))
+    wide = {name for each in blocks for name in _normalisation_parameters(each)}
+    params = [p for p in block.collect_params().values() if p.name not in wide and _is_castable(p)]
+    narrowed = [[_narrowed(p.name, array, dtype) for array in stored_arrays(p)] for p in params]
+    for param, arrays in zip(params, narrowed):
+        mix_in(param, _LowParameter)
+        retype(param, numpy_dtype(dtype), arrays)
+    for each in blocks:
+        mix_in(each, _CastBlock)
+        each._mxamp_dtype = dtype
+        forget_graph(each)
+        if isinstance(each, mx.gluon.SymbolBlock):
+            replace_symbol(each, _with_low_storage(cached_symbol(each), params, dtype))
+    return block
+
+
+class _CastBlock(Mixin):
+    _mxamp_dtype: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call_block = super().__call__  # type: ignore[misc]
+        scopes = scope.thread.scopes
+        if scopes and scopes[-1].in_cast_model:
+            return call_block(*args, **kwargs)
+        dtype: str | None = self._mxamp_dtype
+        if scopes:  # an autocast around the call decides how it computes
+            dtype = scopes[-1].policy.dtype if scopes[-1].policy else None
+        with precision(dtype, sys._getframe(), cast_model=True):
+            return _as_float32(call_block(*args, **kwargs))
+
+
+class _LowParameter(Mixin):
+    """Is initialised in float32, accepts float32 values, and is widened in a traced graph."""
+
+    name: str
+    dtype: Any
+    _dtype: Any
+
+    def var(self) -> Symbol:
+        # With this Cast, the block's own graph, which `export` writes, runs in plain MXNet.
+        variable = super().var()  # type: ignore[misc]
+        attr = {STORAGE_ATTR: "1"}
+        if isinstance(variable, mx.sym.numpy._Symbol):
+            wide = mx.sym.Cast(variable.as_nd_ndarray(), dtype=FLOAT32, attr=attr)
+            return wide.as_np_ndarray()
+        return mx.sym.Cast(variable, dtype=FLOAT32, attr=attr, name=f"{self.name}_wide")
+
+    def set_data(self, data: NDArray) -> None:
+        super().set_data(self._own_type(data))  # type: ignore[misc]
+
+    def _load_init(self, data: NDArray, *args: Any, **kwargs: Any) -> None:
+        super()._load_init(self._own_type(data), *args, **kwargs)  # type: ignore[misc]
+
+    def _finish_deferred_init(self) -> None:
+        # MXNet's initializers cannot write bfloat16.
+        self._storage_dtype, self._dtype = self._dtype, numpy_dtype(FLOAT32)
+        try:
+            super()._finish_deferred_init()  # type: ignore[misc]
+        finally:
+            self._dtype = vars(self).pop("_storage_dtype")
+
+    def _init_impl(self, data: NDArray, ctx_list: Any) -> None:
+        super()._init_impl(self._own_type(data), ctx_list)  # type: ignore[misc]
+
+    def _init_grad(self) -> None:
+        attach_gradients(self)  # Gluon's own way, mx.np.zeros, knows no bfloat16
+
+    def _own_type(self, data: NDArray) -> NDArray:
+        dtype = name_of(vars(self).get("_storage_dtype", self._dtype))
+        if dtype in LOW and isinstance(data, mx.nd.NDArray) and not is_sparse(data):
+            return _narrowed(self.name, data, dtype)
+        return data
+
+
+def _descendants(block: Any) -> Iterator[Any]:
+    yield block
+    for child in children(block):
+        yield from _descendants(child)
+
+
+def _normalisation_parameters(block: Any) -> set[str]:
+    if isinstance(block, mx.gluon.SymbolBlock):
+        nodes = Graph.from_symbol(cached_symbol(block)).all_nodes()
+        layers = (node for node in nodes if node.op in table.NORMALISATION)
+        return {entry.node.name for node in layers for entry in node.inputs[1:]}
+    return set(block.params.keys()) if isinstance(block, _NORMALISATION_LAYERS) else set()
+
+
+def _is_castable(param: Any) -> bool:
+    # A constant may hold indices, and a CPU has no low-precision sparse gradients.
+    is_special = isinstance(param, mx.gluon.Constant) or has_sparse_grad(param)
+    is_statistic = not param._differentiable
+    return name_of(param.dtype) in CASTABLE and not (is_special or is_statistic)
+
+
+def _narrowed(name: str, array: NDArray, dtype: str) -> NDArray:
+    if dtype_of(array) == dtype:
+        return array
+    with mx.autograd.pause():
+        wide = array if dtype_of(array) == FLOAT32 else converted(array, FLOAT32)
+        low = converted(wide, dtype)
+    if scan([low, array]).non_finite() == [0]:
+        raise ValueError(f"{name} holds values too large for {dtype}; use bfloat16, or mxamp.init")
+    return low
+
+
+def _with_low_storage(symbol: Symbol, params: list[Any], dtype: str) -> Symbol:
+    graph, names = Graph.from_symbol(symbol), {param.name for param in params}
+    for node in graph.variables:
+        if node.name in names:
+            variable = Entry(typed_variable(node, dtype))
+            attrs = {"dtype": FLOAT32, STORAGE_ATTR: "1"}
+            vars(node).update(vars(Node("Cast", f"{node.name}_wide", attrs, [variable])))
+    return Graph(graph.heads, graph.attrs).to_symbol()
+
+
+def _as_float32(result: Any) -> Any:
+    if isinstance(result, mx.nd.NDArray) and dtype_of(result) in LOW:
+        return call("Cast", result, dtype=FLOAT32)
+    if type(result) in (list, tuple):
+        return type(result)(map(_as_float32, result))
+    return result

@@ -1,0 +1,99 @@
+"""The precision policy: the table, with a user's overrides."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+from mxamp._mxnet.dtypes import FLOAT32, low_dtype
+from mxamp._mxnet.operators import canonical_name, input_names, registered_names
+from mxamp.casting import table
+
+Condition = tuple[str, str, tuple[str, ...]]
+_FOLLOWERS = table.EXACT | table.ROUND_ONCE
+
+
+class Role(Enum):
+    LOW = "low"  # inputs are narrowed
+    FOLLOW = "follow"  # low if every input already is
+    FLOAT32 = "float32"  # inputs are widened
+
+
+@dataclass(frozen=True)
+class Policy:
+    dtype: str = "float16"  # float32 makes a policy that only widens
+    low: frozenset[str] = table.LOW
+    float32: frozenset[str] = frozenset()  # by override; the unknown are float32 anyway
+    conditions: tuple[Condition, ...] = table.CONDITIONAL_FLOAT32
+
+    def role(self, op: str, attrs: Mapping[str, Any]) -> Role:
+        if self.dtype == FLOAT32 or op in self.float32:
+            return Role.FLOAT32
+        conditions = [(key, values) for name, key, values in self.conditions if name == op]
+        if any(key in attrs and _spelling(attrs[key]) in values for key, values in conditions):
+            return Role.FLOAT32
+        if op in self.low:
+            return Role.LOW
+        return Role.FOLLOW if conditions or op in _FOLLOWERS else Role.FLOAT32
+
+    def with_dtype(self, dtype: str) -> Policy:
+        return self if dtype == self.dtype else replace(self, dtype=dtype)
+
+
+def make_policy(
+    target_dtype: Any = "float16",
+    low_ops: Iterable[str] | None = None,
+    conditional_fp32_ops: Iterable[Sequence[Any]] | None = None,
+    fp32_ops: Iterable[str] | None = None,
+) -> Policy:
+    """The default policy, with each named operator moved to the list that names it."""
+    low, float32 = _operators(low_ops), _operators(fp32_ops)
+    conditions = tuple(map(_condition, conditional_fp32_ops or ()))
+    conditional = {op for op, _, _ in conditions}
+    if twice := float32 & (low | conditional):
+        raise ValueError(f"{', '.join(sorted(twice))} cannot be in fp32_ops and in another list")
+    moved = low | float32 | conditional
+    kept = tuple(condition for condition in table.CONDITIONAL_FLOAT32 if condition[0] not in moved)
+    return Policy(low_dtype(target_dtype), (table.LOW | low) - float32, float32, kept + conditions)
+
+
+def wide_positions(op: str, attrs: Mapping[str, Any]) -> list[int]:
+    """The inputs of a low operator that hold indices, labels, lengths or running statistics."""
+    if op in table.LOW and op != "RNN":
+        return []
+    return [i for i, name in enumerate(input_names(op, attrs)) if table.stays_wide(op, name)]
+
+
+def _operators(names: Iterable[str] | None) -> frozenset[str]:
+    if isinstance(names, str):
+        raise TypeError(f"expected a list of operator names, got the string {names!r}")
+    return frozenset(map(_operator, names or ()))
+
+
+def _operator(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"an operator name must be a string, got {name!r}")
+    op = canonical_name(name)
+    if op is None:
+        known = {candidate.lower(): candidate for candidate in reversed(registered_names())}
+        nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+        raise ValueError(f"MXNet has no operator {name!r}; did you mean {known[nearest[0]]!r}?")
+    if table.runs_as_called(op):
+        raise ValueError(f"{name!r} is an explicit cast, check or update; it always runs as called")
+    return op
+
+
+def _condition(entry: Sequence[Any]) -> Condition:
+    if not isinstance(entry, (tuple, list)) or len(entry) != 3:
+        raise TypeError(f"a conditional entry is (operator, attribute, [values]), got {entry!r}")
+    op, key, values = entry
+    if not isinstance(values, (tuple, list, set, frozenset)):
+        raise TypeError(f"the values for {op!r} must be a list, got {values!r}")
+    return _operator(op), str(key), tuple(map(_spelling, values))
+
+
+def _spelling(value: Any) -> str:
+    return str(value).replace(" ", "")

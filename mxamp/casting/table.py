@@ -1,0 +1,102 @@
+"""The default precision of MXNet's operators. Whatever is not named here runs in float32.
+
+An operator earns a place only if low precision cannot hurt it. Summing many terms, forward or
+backward, disqualifies: MXNet's float16 kernels accumulate in float16. So reductions, norms,
+softmax and losses stay in float32, and so do broadcasts, `take`, `Embedding` and `tile`, whose
+gradients are sums. So do operators with a scalar, which MXNet would first round to float16.
+tests/casting/test_policy.py measures these claims.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Matrix products: tensor cores take low inputs and accumulate in float32.
+LOW = _names("""
+    FullyConnected Convolution Convolution_v1 Deconvolution RNN
+    dot batch_dot _linalg_gemm _linalg_gemm2
+    _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt
+    _contrib_interleaved_matmul_encdec_qk _contrib_interleaved_matmul_encdec_valatt
+    _np_dot _npi_matmul _npi_tensordot _npi_tensordot_int_axes _npi_einsum
+""")
+
+# These have no float16 kernel on any device, so even a GPU runs them low by rounding.
+NO_LOW_KERNEL = _names("_linalg_gemm _linalg_gemm2 Crop")
+
+# These only move, select or zero values: the result is the same in any precision.
+EXACT = _names("""
+    Reshape Flatten expand_dims squeeze transpose SwapAxis depth_to_space space_to_depth reverse
+    slice slice_axis SliceChannel _split_v2 _copy BlockGrad zeros_like ones_like
+    relu abs negative Activation Pooling
+    _np_reshape _npx_reshape _np_transpose _np_squeeze _np_moveaxis _np_roll _np_copy
+    _npi_flip _npi_rot90 _npi_hsplit _npi_dsplit _npi_absolute _npi_negative _npx_relu
+    Concat stack _rnn_param_concat _maximum _minimum
+    _npi_concatenate _npi_stack _npi_hstack _npi_vstack _npi_dstack _npi_column_stack
+""")
+
+# One rounding for each value, and no growth beyond a small factor.
+ROUND_ONCE = _names("Dropout LeakyReLU elemwise_add elemwise_sub")
+
+# Of the two sets above, those with several inputs, which must agree on the widest type.
+SEVERAL_INPUTS = _names("""
+    Concat stack _rnn_param_concat _maximum _minimum elemwise_add elemwise_sub
+    _npi_concatenate _npi_stack _npi_hstack _npi_vstack _npi_dstack _npi_column_stack
+""")
+
+# (operator, attribute, values) for which an operator above needs float32 after all.
+CONDITIONAL_FLOAT32 = (
+    ("Activation", "act_type", ("sigmoid", "softrelu", "softsign", "tanh")),
+    ("LeakyReLU", "act_type", ("elu", "gelu", "prelu", "rrelu", "selu")),
+    ("Pooling", "pool_type", ("avg", "lp", "sum")),
+)
+
+# Loss layers that ignore the gradient that reaches them, or add their own to it.
+OWN_GRADIENT = _names("""
+    SoftmaxOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput
+    SVMOutput MakeLoss make_loss IdentityAttachKLSparseReg
+""")
+
+# Explicit casts and copies, checks, and updates that write into their inputs: a cast would
+# undo what the caller asked for. Optimizer operators are recognised by their suffix.
+_AS_CALLED = _names("""
+    Cast amp_cast amp_multicast cast_storage _copyto _sparse_retain _set_value
+    all_finite multi_all_finite multi_sum_sq reset_arrays shape_array size_array
+    lamb_update_phase1 lamb_update_phase2 mp_lamb_update_phase1 mp_lamb_update_phase2
+""")
+
+# Inputs that are never narrowed, even when an override makes their operator low.
+_WIDE_INPUT_NAMES = _names("""
+    label labels index indices condition rois length sequence_length data_lengths label_lengths
+    valid_length moving_mean moving_var
+""")
+_WIDE_INPUTS_OF = {
+    "Embedding": ("data",),
+    "_contrib_SparseEmbedding": ("data",),
+    "BatchNorm": ("gamma", "beta"),
+    "_contrib_SyncBatchNorm": ("gamma", "beta"),
+}
+
+# Their parameters stay float32 under `cast_model`.
+NORMALISATION = _names("""
+    BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU
+    LayerNorm GroupNorm InstanceNorm
+""")
+
+
+def is_exact(op: str, attrs: Mapping[str, str]) -> bool:
+    return op in EXACT and not any(
+        op == name and attrs.get(key) in values for name, key, values in CONDITIONAL_FLOAT32
+    )
+
+
+def runs_as_called(op: str) -> bool:
+    return op in _AS_CALLED or op.endswith("_update")
+
+
+def stays_wide(op: str, input_name: str) -> bool:
+    return input_name in _WIDE_INPUT_NAMES or input_name in _WIDE_INPUTS_OF.get(op, ())

@@ -1,0 +1,106 @@
+// The conversion operators, offered to MXNet through its extension ABI (version 11, MXNet 1.9).
+// That ABI is plain C. Speaking it directly means that building needs no MXNet headers.
+// MXNet passes each function pointer below back to us and never calls it itself, so it serves
+// as a pointer to the operator's description.
+#include <stdlib.h>
+
+#include <algorithm>
+
+#include "loops.h"
+
+namespace {
+
+// The gradient of each goes the opposite way, and is rounded in the same manner.
+struct Conversion { const char* name; int from, via, to; };
+const Conversion kConversions[] = {
+    {"_mxamp_round_float16", kFloat32, kFloat16, kFloat32},
+    {"_mxamp_widen_float16", kFloat16, kFloat16, kFloat32},
+    {"_mxamp_narrow_float16", kFloat32, kFloat16, kFloat16},
+    {"_mxamp_round_bfloat16", kFloat32, kBfloat16, kFloat32},
+    {"_mxamp_widen_bfloat16", kBfloat16, kBfloat16, kFloat32},
+    {"_mxamp_narrow_bfloat16", kFloat32, kBfloat16, kBfloat16},
+};
+const int kCount = sizeof(kConversions) / sizeof(Conversion);
+
+using Op = const Conversion*;
+using Strings = const char* const*;
+
+void one_shape(const uint32_t* shape, int ndim, uint32_t*** shapes, int** ndims) {
+  *ndims = static_cast<int*>(malloc(sizeof(int)));
+  **ndims = ndim;
+  *shapes = static_cast<uint32_t**>(malloc(sizeof(uint32_t*)));
+  **shapes = static_cast<uint32_t*>(malloc(sizeof(uint32_t) * (ndim + 1)));
+  std::copy(shape, shape + ndim, **shapes);
+}
+
+}  // namespace
+
+MXAMP_EXPORT int _opVersion() { return 11; }
+MXAMP_EXPORT int initialize(int mxnet_version) { return mxnet_version / 100 == 109; }
+MXAMP_EXPORT int _opRegSize() { return kCount; }
+MXAMP_EXPORT void _opCallFree(void* memory) { free(memory); }
+
+MXAMP_EXPORT void _opRegGet(int index, const char** name, int* is_subgraph,
+                            Strings* forward_devices, const Op** forward, int* n_forward,
+                            Strings* backward_devices, const Op** backward, int* n_backward,
+                            Strings*, const Op**, int* n_stateful, Op* parse, Op* infer_type,
+                            Op* infer_storage, Op* infer_shape, Op* mutate) {
+  static const char* const devices[] = {"cpu"};
+  static Op ops[kCount];
+  *parse = *infer_type = *infer_shape = ops[index] = &kConversions[index];
+  *infer_storage = *mutate = nullptr;
+  *name = kConversions[index].name;
+  *forward_devices = *backward_devices = devices;
+  *forward = *backward = &ops[index];
+  *n_forward = *n_backward = 1;
+  *is_subgraph = *n_stateful = 0;
+}
+
+MXAMP_EXPORT int _opCallParseAttrs(Op, Strings, Strings, int, int* n_inputs, int* n_outputs) {
+  *n_inputs = *n_outputs = 1;
+  return 1;
+}
+
+MXAMP_EXPORT int _opCallInferType(Op op, Strings, Strings, int, int* in, int, int* out, int) {
+  *in = op->from;
+  *out = op->to;
+  return 1;
+}
+
+MXAMP_EXPORT int _opCallInferShape(Op, Strings, Strings, int, uint32_t** shapes, int* ndims, int,
+                                   uint32_t*** in_shapes, int** in_ndims, uint32_t*** out_shapes,
+                                   int** out_ndims, int) {
+  // The ABI cannot express an unknown extent; the graph pass then takes MXNet's own casts.
+  if (*ndims < 0 || std::count(*shapes, *shapes + *ndims, uint32_t(-1)) > 0) return 0;
+  one_shape(*shapes, *ndims, in_shapes, in_ndims);
+  one_shape(*shapes, *ndims, out_shapes, out_ndims);
+  return 1;
+}
+
+// Forward and backward alike convert their first input. Further arguments are left undeclared.
+MXAMP_EXPORT int _opCallFCompute(Op op, Strings, Strings, int, const int64_t** shapes, int* ndims,
+                                 void** in, int* in_types, size_t*, Strings, int*, int,
+                                 const int64_t**, int*, void** out, int* out_types) {
+  int64_t size = 1;
+  for (int axis = 0; axis < *ndims; ++axis) size *= (*shapes)[axis];
+  const int from = *in_types, to = *out_types;
+#pragma omp parallel for schedule(static) if (size > kBlock)
+  for (int64_t at = 0; at < size; at += kBlock) {
+    loops().convert(static_cast<char*>(*in) + at * item_size(from), from, op->via,
+                    static_cast<char*>(*out) + at * item_size(to), to, std::min(kBlock, size - at));
+  }
+  return 1;
+}
+
+// MXNet insists on finding these, though we have no messages, state, partitioners or passes.
+#define MXAMP_UNUSED(name) MXAMP_EXPORT int name() { return 0; }
+MXAMP_UNUSED(_msgSize) MXAMP_UNUSED(_msgGet)
+MXAMP_UNUSED(_opCallInferSType) MXAMP_UNUSED(_opCallMutateInputs)
+MXAMP_UNUSED(_opCallCreateOpState) MXAMP_UNUSED(_opCallDestroyOpState)
+MXAMP_UNUSED(_opCallFStatefulCompute)
+MXAMP_UNUSED(_partRegSize) MXAMP_UNUSED(_partRegGetCount) MXAMP_UNUSED(_partRegGet)
+MXAMP_UNUSED(_partCallSupportedOps) MXAMP_UNUSED(_partCallCreateSelector)
+MXAMP_UNUSED(_partCallSelect) MXAMP_UNUSED(_partCallSelectInput)
+MXAMP_UNUSED(_partCallSelectOutput) MXAMP_UNUSED(_partCallFilter) MXAMP_UNUSED(_partCallReset)
+MXAMP_UNUSED(_partCallReviewSubgraph)
+MXAMP_UNUSED(_passRegSize) MXAMP_UNUSED(_passRegGet) MXAMP_UNUSED(_passCallGraphPass)

@@ -1,0 +1,149 @@
+"""The fused, vectorised and threaded CPU kernels of csrc/."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import math
+import threading
+from collections.abc import Sequence
+from functools import cache
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import Step, empty, is_sparse, stored_values
+from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
+from mxamp._mxnet.operators import c_function, load_library
+from mxamp.kernels.interface import Coefficients, Kernels, Rule, Scan, Tensor, Update
+
+import numpy
+
+_ROW_OUT_OF_RANGE = -2
+_registration = threading.Lock()
+
+
+@cache
+def load() -> NativeKernels | str:
+    """The native kernels, or the reason why there are none."""
+    spec = importlib.util.find_spec("mxamp.kernels._libmxamp")
+    if spec is None or spec.origin is None:
+        return "the native library was not built at install, which takes a C++ compiler"
+    try:
+        return NativeKernels(spec.origin)
+    except OSError as error:
+        return f"the native library does not load: {error}"
+
+
+class NativeKernels(Kernels):
+    name = "native"
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._operators_registered = False
+        self._library = ctypes.CDLL(path)
+        self._library.mxamp_connect(
+            *map(c_function, ("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"))
+        )
+        self._library.mxamp_instruction_set.restype = ctypes.c_char_p
+        self.instruction_set: str = self._library.mxamp_instruction_set().decode()
+
+    def scan(self, arrays: Sequence[NDArray]) -> Scan:
+        return _Scan(self._library, arrays)
+
+    def has_rule(self, rule: Rule) -> bool:
+        return True
+
+    def update(self, rule: Rule, tensors: Sequence[Tensor]) -> Update:
+        return _Update(self._library, rule, tensors)
+
+    def conversion(self, source: str, via: str, target: str) -> list[Step]:
+        with _registration:
+            if not self._operators_registered:
+                load_library(self._path)
+                self._operators_registered = True
+        kind = "widen" if source != FLOAT32 else "round" if target == FLOAT32 else "narrow"
+        return [(f"_mxamp_{kind}_{via}", {})]
+
+
+class _Scan(Scan):
+    def __init__(self, library: ctypes.CDLL, arrays: Sequence[NDArray]) -> None:
+        self._library = library
+        self._arrays = list(arrays)
+        self._token = empty((1,), mx.cpu())
+        self._table = _scan_table(arrays)
+        self._sparse = [i for i, array in enumerate(arrays) if is_sparse(array)]
+
+    def all_finite(self, extra: Sequence[NDArray] = ()) -> bool:
+        return not self._run(extra, None).any()
+
+    def non_finite(self) -> list[int]:
+        return numpy.flatnonzero(self._run((), None)).tolist()
+
+    def sum_of_squares(self) -> float:
+        total = ctypes.c_double()
+        self._run((), ctypes.byref(total))
+        return total.value
+
+    def _run(self, extra: Sequence[NDArray], total: object) -> numpy.ndarray:
+        # A sparse array's values move and change in number, so their entries are made anew.
+        values = [stored_values(self._arrays[i]) for i in self._sparse]
+        extra = [stored_values(array) for array in extra]
+        table = numpy.concatenate([self._table, _scan_table(extra)])
+        table[self._sparse] = _scan_table(values)
+        flags = numpy.zeros(len(table), numpy.uint8)
+        count = ctypes.c_int64(len(table))
+        status = self._library.mxamp_scan(
+            table.ctypes, count, self._token.handle, flags.ctypes, total
+        )
+        mx.base.check_call(status)
+        return flags
+
+
+def _scan_table(arrays: Sequence[NDArray]) -> numpy.ndarray:
+    table = numpy.zeros((len(arrays), 3), numpy.int64)
+    for entry, array in zip(table, arrays):
+        dtype = dtype_of(array)
+        size = _size(array) if "float" in dtype else 0
+        entry[:] = _address(array), CODE_OF_NAME[dtype], size
+    return table
+
+
+class _Update(Update):
+    def __init__(self, library: ctypes.CDLL, rule: Rule, tensors: Sequence[Tensor]) -> None:
+        self._library = library
+        self._rule = rule
+        self._tensors = list(tensors)
+        self._token = empty((1,), mx.cpu())
+        entries = [_update_entry(tensor, tensor.grad, None) for tensor in tensors]
+        self._table = numpy.array(entries, numpy.int64)
+        self._sparse = [i for i, tensor in enumerate(tensors) if is_sparse(tensor.grad)]
+
+    def run(self, coefficients: Coefficients) -> None:
+        parts = {
+            i: (self._tensors[i].grad.data, self._tensors[i].grad.indices) for i in self._sparse
+        }
+        for i, (values, rows) in parts.items():
+            self._table[i] = _update_entry(self._tensors[i], values, rows)
+        numbers, count = coefficients.table(), ctypes.c_int64(len(self._table))
+        status = self._library.mxamp_update(
+            self._table.ctypes, numbers.ctypes, count, int(self._rule), self._token.handle
+        )
+        if status == _ROW_OUT_OF_RANGE:
+            raise ValueError("a row_sparse gradient names a row that its parameter does not have")
+        mx.base.check_call(status)
+
+
+def _update_entry(tensor: Tensor, values: NDArray, rows: NDArray | None) -> list[int]:
+    states = (*tensor.states, None, None)[:2]
+    arrays = (values, rows, tensor.weight, tensor.master, *states)
+    height = tensor.weight.shape[0] if rows is not None else 0
+    width = _size(tensor.weight) // height if height else 0
+    dtype = CODE_OF_NAME[dtype_of(tensor.weight)]
+    return [*map(_address, arrays), dtype, _size(values), width, height]
+
+
+def _address(array: NDArray | None) -> int:
+    return 0 if array is None else array.handle.value
+
+
+def _size(array: NDArray) -> int:
+    return math.prod(array.shape)  # sparse arrays refuse `size`

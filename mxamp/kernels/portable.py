@@ -1,0 +1,134 @@
+"""The kernels built from MXNet's own operators. They run on every device."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from mxamp._mxnet import Context, NDArray, mx
+from mxamp._mxnet.arrays import Step, cast_steps, converted, is_sparse, stored_values
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._mxnet.operators import call
+from mxamp.kernels.interface import Coefficients, Kernels, Rule, Scan, Tensor, Update
+
+_MAX_ARRAYS = 200  # one more crashes multi_all_finite
+
+
+class PortableKernels(Kernels):
+    name = "portable"
+
+    def scan(self, arrays: Sequence[NDArray]) -> Scan:
+        return _Scan(arrays)
+
+    def has_rule(self, rule: Rule) -> bool:
+        return rule is Rule.ADAGRAD  # MXNet has fused operators of its own for the others
+
+    def update(self, rule: Rule, tensors: Sequence[Tensor]) -> Update:
+        return _Adagrad(self, tensors)
+
+    def conversion(self, source: str, via: str, target: str) -> list[Step]:
+        legs = [(source, via), (via, target)]
+        steps = [step for a, b in legs if a != b for step in cast_steps(a, b)]
+        if via == "bfloat16" and source == target and mx.is_np_shape():
+            # A product may be a scalar here, and amp_cast needs at least one axis.
+            return [("expand_dims", {"axis": "0"}), *steps, ("_np_squeeze", {"axis": "0"})]
+        return steps
+
+
+class _Scan(Scan):
+    def __init__(self, arrays: Sequence[NDArray]) -> None:
+        self._arrays = list(arrays)
+
+    def all_finite(self, extra: Sequence[NDArray] = ()) -> bool:
+        return all(_read(_finite_flags([*self._arrays, *extra])))
+
+    def non_finite(self) -> list[int]:
+        flags = {i: flag for i, array in enumerate(self._arrays) for flag in _finite_flags([array])}
+        return [i for i, finite in zip(flags, _read(list(flags.values()))) if not finite]
+
+    def sum_of_squares(self) -> float:
+        sums = []
+        for values in map(stored_values, self._arrays):
+            if values.size:
+                wide = converted(values.reshape(-1), "float64")
+                sums.append(call("sum", call("square", wide, out=wide), keepdims=True))
+        return sum(_read(sums))
+
+
+def _finite_flags(arrays: Sequence[NDArray]) -> list[NDArray]:
+    """For each device, one flag that is 1 if all the arrays there are finite."""
+    groups: dict[tuple[Context, str, int], list[NDArray]] = defaultdict(list)
+    for values in map(stored_values, arrays):
+        dtype, size, ctx = dtype_of(values), values.size, values.context
+        if size == 0 or "float" not in dtype:
+            continue
+        if dtype == "bfloat16":  # multi_all_finite rejects it
+            values, dtype = converted(values, FLOAT32), FLOAT32
+        elif dtype == "float64":  # it would call 1e300 infinite; x - x is 0 or NaN
+            values = call("elemwise_sub", values, values)
+        # On a CPU a call costs its largest array times their number, so like sizes go together.
+        size_class = 0 if ctx.device_type == "gpu" else size.bit_length()
+        groups[ctx, dtype, size_class].append(values)
+    flags: dict[Context, NDArray] = {}
+    for (ctx, _, _), group in groups.items():
+        for start in range(0, len(group), _MAX_ARRAYS):
+            part = group[start : start + _MAX_ARRAYS]
+            attrs = {"num_arrays": len(part), "init_output": ctx not in flags}
+            flags[ctx] = call("multi_all_finite", *part, out=flags.get(ctx), **attrs)
+    return list(flags.values())
+
+
+def _read(scalars: Sequence[NDArray]) -> list[float]:
+    """Fetch one-element arrays from any devices, with a single wait."""
+    if not scalars:
+        return []
+    on_host = [scalar.as_in_context(mx.cpu()) for scalar in scalars]
+    return call("Concat", *on_host, dim=0, num_args=len(on_host)).asnumpy().tolist()
+
+
+class _Adagrad(Update):
+    def __init__(self, kernels: Kernels, tensors: Sequence[Tensor]) -> None:
+        self._kernels = kernels
+        self._tensors = [(i, tensor) for i, tensor in enumerate(tensors) if tensor.weight.size]
+
+    def run(self, coefficients: Coefficients) -> None:
+        for position, tensor in self._tensors:
+            step = self._step_rows if is_sparse(tensor.grad) else self._step
+            step(tensor, position, coefficients)
+
+    def _step(self, tensor: Tensor, position: int, k: Coefficients) -> None:
+        weight, grad, master, (history,) = tensor
+        dtype = dtype_of(weight)
+        if master is None:
+            grad = call("_mul_scalar", grad, scalar=k.rescale)
+        else:
+            self._kernels.adopt_weight(master, weight)
+            grad = converted(grad, FLOAT32)
+            call("_mul_scalar", grad, scalar=k.rescale, out=grad)
+        if math.isfinite(k.clip):
+            call("clip", grad, a_min=-k.clip, a_max=k.clip, out=grad)
+        work = call("square", grad)
+        call("elemwise_add", history, work, out=history)
+        call("sqrt", call("_plus_scalar", history, scalar=k.a, out=work), out=work)
+        if k.b:
+            call("_plus_scalar", work, scalar=k.b, out=work)
+        call("elemwise_div", grad, work, out=grad)
+        wide = weight if master is None else master
+        call("sgd_update", wide, grad, lr=k.lrs[position], wd=k.wds[position], out=wide)
+        if master is not None:
+            converted(master, dtype, out=weight)
+
+    def _step_rows(self, tensor: Tensor, position: int, k: Coefficients) -> None:
+        rows = tensor.grad.indices
+        if rows.size == 0:
+            return
+        whole = (tensor.weight, tensor.master, *tensor.states)
+        parts: list[Any] = [None if a is None else call("take", a, rows) for a in whole]
+        weight, master, history = parts
+        self._step(Tensor(weight, tensor.grad.data, master, (history,)), position, k)
+        index = rows.reshape(1, -1)
+        for array, part in zip(whole, parts):
+            if array is not None:
+                call("_scatter_set_nd", array, part, index, shape=array.shape, out=array)

@@ -1,0 +1,158 @@
+"""Every case of the table, in every mode, against the same model in float32."""
+
+import functools
+import warnings
+
+import mxamp
+from mxamp._mxnet.operators import canonical_name
+from mxamp.casting import table
+from mxamp.casting.graph import Graph
+from mxamp.casting.graph_pass import Options, cast_graph
+from mxamp.casting.lowering import GPU
+from mxamp.casting.policy import Policy
+
+import mxnet as mx
+import numpy as np
+import pytest
+from model_cases import CASES
+from mxnet import autograd, gluon
+from support import relative_error, values_of
+
+# Relative L2 error of (outputs, gradients). A unit of rounding is 2^-11 and 2^-8. Gradients get
+# more room: a rounded value can change sides of a ReLU or win another pooling window.
+BOUNDS = {"float16": (3e-3, 3e-2), "bfloat16": (2e-2, 1.2e-1)}
+DEEP_BOUNDS = {"float16": (1e-2, 1e-1), "bfloat16": (8e-2, 3e-1)}
+DEEP = [name for name, case in CASES.items() if case.deep]
+SHALLOW = [name for name in CASES if name not in DEEP]
+
+
+def prepared(name):
+    case = CASES[name]
+    if case.numpy_mode:
+        mx.npx.set_np()
+    random = np.random.RandomState(1)
+    raw = [x(random) if callable(x) else random.randn(*x).astype("float32") for x in case.inputs]
+    inputs = [(mx.np if case.numpy_mode else mx.nd).array(x, dtype=x.dtype) for x in raw]
+    mx.random.seed(1)
+    with mx.name.NameManager():
+        net = case.build()
+    net.initialize(mx.init.Xavier(factor_type="in", magnitude=4))
+    net(*inputs)
+    return net, inputs
+
+
+def hybridize(net):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        net.hybridize()
+
+
+def outputs_and_gradients(name, net, inputs):
+    mx.random.seed(2)
+    with autograd.record():
+        outputs = net(*inputs)
+    outputs = outputs if isinstance(outputs, list) else [outputs]
+    random, front = np.random.RandomState(3), mx.np if CASES[name].numpy_mode else mx.nd
+    heads = [front.array(np.asarray(random.randn(*y.shape), "float32")) for y in outputs]
+    autograd.backward(outputs, heads)
+    assert all(y.dtype == np.float32 for y in outputs)
+    params = [p for p in net.collect_params().values() if p.grad_req != "null"]
+    assert all(p.grad().stype == p._grad_stype for p in params)
+    return [values_of(y) for y in outputs], [values_of(p.grad()) for p in params]
+
+
+@functools.lru_cache(maxsize=2)
+def reference(name, hybrid):
+    net, inputs = prepared(name)
+    if hybrid:
+        hybridize(net)
+    return outputs_and_gradients(name, net, inputs)
+
+
+def check(name, hybrid, level, dtype):
+    expected_outputs, expected_gradients = reference(name, hybrid)
+    net, inputs = prepared(name)
+    if hybrid:
+        hybridize(net)
+    if level == "init":
+        mxamp.init(dtype)
+    else:
+        mxamp.cast_model(net, dtype)
+    outputs, gradients = outputs_and_gradients(name, net, inputs)
+    output_bound, gradient_bound = (DEEP_BOUNDS if CASES[name].deep else BOUNDS)[dtype]
+    assert relative_error(outputs, expected_outputs) < output_bound
+    # Float32 rounding alone stays far below the lower limit: low precision was really used.
+    assert 1e-5 < relative_error(gradients, expected_gradients) < gradient_bound
+
+
+@pytest.mark.parametrize("dtype", BOUNDS)
+@pytest.mark.parametrize("level", ["init", "cast_model"])
+@pytest.mark.parametrize("hybrid", [False, True], ids=["imperative", "hybridized"])
+@pytest.mark.parametrize("name", SHALLOW)
+def test_layer_agrees_with_float32(name, hybrid, level, dtype, kernel_set):
+    check(name, hybrid, level, dtype)
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "level", "dtype"),
+    [
+        (False, "init", "float16"),
+        (False, "cast_model", "float16"),
+        (True, "init", "float16"),
+        (True, "cast_model", "float16"),
+        (True, "cast_model", "bfloat16"),
+    ],
+)
+@pytest.mark.parametrize("name", DEEP)
+def test_network_agrees_with_float32(name, hybrid, level, dtype, kernel_set):
+    check(name, hybrid, level, dtype)
+
+
+def test_the_table_has_every_layer_and_loss():
+    abstract = {"Block", "HybridBlock", "Loss", "RecurrentCell", "HybridRecurrentCell"}
+    abstract.add("ModifierCell")
+    covered = {part for name in CASES for part in name.split("-")}
+    for module in (gluon.nn, gluon.rnn, gluon.loss):
+        classes = [item for item in vars(module).values() if isinstance(item, type)]
+        blocks = {cls.__name__ for cls in classes if issubclass(cls, gluon.Block)}
+        assert blocks - abstract - covered == set()
+
+
+# These hold Python code that cannot be traced.
+UNTRACEABLE = {"Sequential", "Lambda", "SequentialRNNCell", "SDMLLoss", "autograd.Function"}
+
+
+@pytest.mark.parametrize("level", ["init", "cast_model"])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in UNTRACEABLE])
+def test_gpu_lowering_by_type_inference(name, level):
+    net, inputs = prepared(name)
+    if level == "cast_model":
+        mxamp.cast_model(net)
+    data, symbol = net._get_graph(*inputs)
+    dtypes = {variable.name: np.dtype(x.dtype).name for variable, x in zip(data, inputs)}
+    sparse = [p.name for p in net.collect_params().values() if p._grad_stype != "default"]
+    graph = cast_graph(Graph.from_symbol(symbol), Options(Policy(), GPU, dtypes, sparse))
+    assert graph.to_symbol().list_inputs() == symbol.list_inputs()
+    graphs = [graph, *(inner for node in graph.nodes for inner in node.subgraphs)]
+    assert sum(check_gpu_graph(each) for each in graphs) > 0
+
+
+def check_gpu_graph(graph):
+    types, low_operators, casts = graph.infer_types(), 0, []
+    for node in (node for node in graph.nodes if not node.is_variable):
+        assert canonical_name(node.op) == node.op and "mxamp" not in node.op
+        input_types = {types[entry] for entry in node.inputs}
+        if node.op in table.LOW - table.NO_LOW_KERNEL:
+            low_operators += 1
+            assert input_types == {"float16"}
+        elif node.op == "Cast":
+            (source,) = node.inputs
+            casts.append((source, node.attrs["dtype"]))
+            assert types[source] != node.attrs["dtype"]
+            is_back_and_forth = source.node.op == "Cast" and node.attrs["dtype"] == "float16"
+            assert not is_back_and_forth
+        elif node.op not in table.EXACT | table.ROUND_ONCE:
+            assert "float16" not in input_types
+    assert len(casts) == len(set(casts))
+    assert "float16" not in {types[head] for head in graph.heads}
+    return low_operators

@@ -1,0 +1,29 @@
+import mxamp
+from mxamp.kernels import native
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def clean_process():
+    mx.random.seed(0)
+    np.random.seed(0)
+    yield
+    mxamp.deinit()
+    mx.npx.reset_np()
+
+
+@pytest.fixture(params=["native", "portable"])
+def kernel_set(request, monkeypatch):
+    """Runs a test once on each kernel set."""
+    if request.param == "native" and isinstance(native.load(), str):
+        pytest.skip(native.load())
+    monkeypatch.setenv("MXAMP_KERNELS", request.param)
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and mx.context.num_gpus() == 0:
+        pytest.skip("needs a GPU and a CUDA build of MXNet")
