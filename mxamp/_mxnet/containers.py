@@ -1,0 +1,117 @@
+"""The private side of the blocks and modules that conversion takes apart and builds."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from mxamp._mxnet import Context, NDArray, Symbol, mx
+
+_block = mx.gluon.block
+
+
+class Structure(NamedTuple):
+    """How a block nests its inputs and outputs, in Gluon's notation."""
+
+    inputs: Any
+    outputs: Any
+
+
+class Trace(NamedTuple):
+    input_names: list[str]
+    symbol: Symbol
+    structure: Structure
+
+
+def flatten(nested: Any) -> tuple[list[Any], Any]:
+    flat, form = _block._flatten(nested, "input")
+    return [item for item in flat if item is not None], form
+
+
+def regroup(flat: Sequence[Any], form: Any) -> Any:
+    return _block._regroup(list(flat), form)
+
+
+def cached_trace(block: Any) -> Trace | None:
+    if not getattr(block, "_cached_graph", None):
+        return None
+    inputs, symbol = block._cached_graph
+    return Trace([each.name for each in inputs], symbol, structure_of(block))
+
+
+def fresh_trace(block: Any, input_count: int) -> Trace:
+    """Trace `block` without leaving a graph cached on it."""
+    names = ["data"] if input_count == 1 else [f"data{i}" for i in range(input_count)]
+    inputs = [mx.sym.var(name) for name in names]
+    if mx.util.is_np_array():
+        inputs = [each.as_np_ndarray() for each in inputs]
+    outputs, form = _block._flatten(block(*inputs), "output")
+    symbol = mx.sym.Group([each.as_nd_ndarray() if _is_numpy(each) else each for each in outputs])
+    return Trace(names, symbol, Structure([0] * input_count, form))
+
+
+def _is_numpy(symbol: Symbol) -> bool:
+    return isinstance(symbol, mx.sym.numpy._Symbol)
+
+
+def required_input_count(block: Any) -> int:
+    arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
+    required = [a for a in arguments if a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD]
+    return max(1, sum(a.name not in block._reg_params for a in required))
+
+
+def structure_of(block: Any) -> Structure:
+    return Structure(block._in_format, block._out_format)
+
+
+def set_structure(block: Any, structure: Structure) -> None:
+    block._in_format, block._out_format = structure
+
+
+def load_value(param: Any, array: NDArray, dtype: Any, contexts: list[Context]) -> None:
+    """Initialise a fresh parameter with a copy of `array`, whatever its dtype."""
+    param._dtype, param._shape = dtype, array.shape
+    param._init_impl(array.as_np_ndarray() if mx.util.is_np_array() else array, contexts)
+
+
+class Buckets(NamedTuple):
+    """What a BucketingModule was built from, and the symbols it has made so far."""
+
+    generate: Any
+    default_key: Any
+    symbols: dict[Any, Symbol]
+    settings: dict[str, Any]
+
+
+def buckets_of(module: Any) -> Buckets:
+    names = ("context", "work_load_list", "fixed_param_names", "state_names", "group2ctxs")
+    settings = {name: getattr(module, f"_{name}") for name in (*names, "compression_params")}
+    symbols = {key: bucket.symbol for key, bucket in module._buckets.items()}
+    settings["logger"] = module.logger
+    return Buckets(module._sym_gen, module._default_bucket_key, symbols, settings)
+
+
+def bucket_parameters(module: Any) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
+    """The current values. `get_params` fails on a module that was loaded and is not yet bound."""
+    current = module._curr_module
+    return module.get_params() if module.binded else (current._arg_params, current._aux_params)
+
+
+def is_deferred(param: Any) -> bool:
+    return bool(param._deferred_init)
+
+
+@contextmanager
+def unhybridized(block: Any) -> Iterator[None]:
+    """Run `block` operator by operator for a while, keeping the graphs that it has cached."""
+    active: list[Any] = []
+    block.apply(lambda each: active.append(each) if getattr(each, "_active", False) else None)
+    for each in active:
+        each._active = False
+    try:
+        yield
+    finally:
+        for each in active:
+            each._active = True

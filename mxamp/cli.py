@@ -1,0 +1,201 @@
+"""The `mxamp` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
+
+from mxamp._mxnet import mx
+from mxamp._version import VERSION
+from mxamp.errors import AmpError
+from mxamp.kernels import cpu_choice
+from mxamp.migration import audit, migrate
+from mxamp.migration.messages import mxnet_cause, printable
+from mxamp.migration.report_text import as_text
+from mxamp.migration.reports import json_ready
+from mxamp.migration.scripts import run_script
+
+import numpy
+
+_OVER_TOLERANCE, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Whatever follows a script is the script's, even "--" and "-h", so argparse never sees it.
+    if words[:1] == ["run"] and words[1:] and (words[1] == "--" or words[1][:1] != "-"):
+        return _run(words[2:] if words[1] == "--" else words[1:])
+    try:
+        arguments = _parser().parse_args(words)
+        return int(arguments.command(arguments))
+    except SystemExit as done:  # --help and --version
+        return int(done.code or 0)
+    except BrokenPipeError:  # as after `| head`; keep Python from complaining at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except mx.MXNetError as error:
+        return _fail(f"MXNet failed: {mxnet_cause(error)}")
+    except (AmpError, OSError, ValueError) as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory; try fewer or smaller samples")
+    except KeyboardInterrupt:
+        return _fail("interrupted", _INTERRUPTED)
+
+
+def _fail(message: str, status: int = _BAD_INPUT) -> int:
+    print(f"mxamp: error: {printable(message)}", file=sys.stderr)
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mxamp", description="Automatic mixed precision for Apache MXNet 1.9.")
+    parser.add_argument("--version", action="version", version=f"mxamp {VERSION}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, function: Any, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=function)
+        return command
+
+    add("info", _info, "Show versions, devices and the kernels in use.")
+    convert = add("convert", _convert, "Convert a checkpoint to float16, and verify the result.")
+    convert.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="PREFIX",
+        help="write PREFIX-symbol.json and PREFIX-0000.params",
+    )
+    _add_model_arguments(convert)
+    _add_model_arguments(add("audit", _audit, "Show what float16 would do to each layer."))
+    run = add(
+        "run",
+        lambda arguments: _run([arguments.script, *arguments.arguments]),
+        "Run an unedited script, with mxamp in place of mxnet.contrib.amp.",
+    )
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", metavar="ARGS", nargs="*", default=[], help="for the script")
+    return parser
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("symbol", metavar="SYMBOL", help="the graph's JSON file, or a checkpoint prefix")
+    add("params", metavar="PARAMS", nargs="?", help="the parameter file (default: the last epoch)")
+    add(
+        "--data",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="preprocessed samples as .npy or .npz; repeat for more inputs or more samples",
+    )
+    add(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="NAME=1,3,224,224",
+        help="use random input of this shape, which is weak evidence; repeat for more inputs",
+    )
+    add("--tolerance", type=float, default=0.01, help="largest relative L2 error (default: 0.01)")
+    add("--dtype", choices=("float16", "bfloat16"), default="float16", help="(default: float16)")
+    add(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="LAYER",
+        help="keep a layer in float32; repeat, or separate names with commas",
+    )
+    add(
+        "--target",
+        choices=("gpu", "cpu"),
+        help="gpu (the default) computes in float16; cpu stores float16, computes in float32 and "
+        "runs anywhere; bfloat16 implies cpu",
+    )
+    add("--report", metavar="FILE.html", help="also write the report as one HTML page")
+    add("--json", action="store_true", help="print the report as JSON, and nothing else")
+
+
+def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    name, _, extents = text.rpartition("=")
+    parts = re.split(r"\s*[,x]\s*", extents.strip("()[], "))
+    if not all(part.isascii() and part.isdigit() and int(part) > 0 for part in parts):
+        raise argparse.ArgumentTypeError(f"expected a shape like data=1,3,224,224, got {text!r}")
+    return name or None, tuple(map(int, parts))
+
+
+def _convert(arguments: argparse.Namespace) -> int:
+    report = _report(migrate, arguments, output=arguments.output)
+    return 0 if report["passed"] else _fail(report["verdict"], _OVER_TOLERANCE)
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    _report(audit, arguments)
+    return 0
+
+
+def _report(function: Any, arguments: argparse.Namespace, **more: Any) -> dict[str, Any]:
+    with redirect_stdout(sys.stderr):  # MXNet prints some of its complaints
+        report = function(
+            arguments.symbol,
+            arguments.params,
+            data=arguments.data,
+            shapes=dict(arguments.shape),
+            tolerance=arguments.tolerance,
+            dtype=arguments.dtype,
+            exclude=[name.strip() for names in arguments.exclude for name in names.split(",")],
+            target=arguments.target,
+            report=arguments.report,
+            progress=True,
+            **more,
+        )
+    _print(json.dumps(json_ready(report), indent=2) if arguments.json else as_text(report))
+    return report
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _run(words: Sequence[str]) -> int:
+    if not words:
+        return _fail("mxamp run needs a script")
+    if not os.path.exists(words[0]):
+        return _fail(f"the script {words[0]} does not exist")
+    return run_script(words[0], words[1:])
+
+
+def _info(_: argparse.Namespace) -> int:
+    _print("\n".join(f"{label + ':':<13}{value}" for label, value in _facts()))
+    return 0
+
+
+def _facts() -> Iterator[tuple[str, str]]:
+    features = mx.runtime.Features()
+    built_with = [name for name in ("CUDA", "CUDNN", "MKLDNN") if features.is_enabled(name)]
+    yield "mxamp", VERSION
+    yield "Python", platform.python_version()
+    yield "numpy", numpy.__version__
+    yield "MXNet", mx.__version__ + (f" with {', '.join(built_with)}" if built_with else "")
+    try:
+        gpus = [f"gpu({number})" for number in range(mx.context.num_gpus())]
+    except mx.MXNetError:  # a CUDA build without a driver
+        gpus = []
+    yield "Devices", ", ".join([f"cpu ({platform.machine()}, {os.cpu_count()} cores)", *gpus])
+    kernels, reason = cpu_choice()
+    yield "CPU kernels", f"{kernels.name} ({reason})"
+    yield "GPU kernels", "portable (MXNet's own operators)" if gpus else "none (no GPU found)"

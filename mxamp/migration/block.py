@@ -1,0 +1,179 @@
+"""`load_model`, and the Gluon block that it and `convert_hybrid_block` return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mxamp._files import PathLike
+from mxamp._mxnet import Context, NDArray, Symbol, containers, mx
+from mxamp._mxnet.arrays import classic, converted, dense
+from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of, numpy_dtype
+from mxamp._mxnet.gluon import cached_symbol, forget_graph, replace_symbol
+from mxamp.casting.graph import Graph
+from mxamp.errors import AmpError
+from mxamp.migration.checkpoint import (
+    Model,
+    checkpoint_paths,
+    declaring,
+    locate,
+    read_model,
+    staged,
+    write_model,
+)
+from mxamp.migration.emulation import emulated, for_cpu, has_low_values
+from mxamp.migration.labels import label_shapes
+from mxamp.migration.messages import count, mxnet_cause, some
+from mxamp.migration.rewriting import fully_typed, with_dtypes
+from mxamp.migration.running import Program, semantics, shape_error, shapes_of
+
+
+def load_model(
+    symbol_path: PathLike, params_path: PathLike, ctx: Context | Sequence[Context] | None = None
+) -> Any:
+    """A Gluon block from a legacy or converted checkpoint, on `ctx` or the current context.
+
+    It takes the data inputs, in the order of its `input_names`, and no labels. On a CPU a
+    float16 graph is computed in float32 and rounded wherever a GPU would hold float16.
+    A file that is missing, damaged or another model's raises `ModelFileError`.
+    """
+    model = read_model(*locate(symbol_path, params_path))
+    with mx.util.np_shape(model.numpy_shapes or mx.util.is_np_shape()):
+        block = ModelBlock(
+            model.inference_graph, model.params, model.inputs, ctx, model.read_labels
+        )
+    block.numpy_shapes = model.numpy_shapes
+    block.older_reading = next((each.inference_graph for each in model.readings()[1:]), None)
+    return block
+
+
+class ModelBlock(mx.gluon.SymbolBlock):
+    """Holds the graph that a GPU runs and `export` writes; on a CPU it runs an emulation."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        params: dict[str, NDArray],
+        input_names: Sequence[str],
+        ctx: Context | Sequence[Context] | None,
+        labels: Sequence[str] = (),
+    ) -> None:
+        symbol = graph.to_symbol()
+        inputs = [mx.sym.var(name, dtype=FLOAT32) for name in (*input_names, *labels)]
+        if mx.util.is_np_array():
+            symbol, inputs = symbol.as_np_ndarray(), [each.as_np_ndarray() for each in inputs]
+        super().__init__(list(symbol), inputs)
+        self.input_names, self.label_names = list(input_names), list(labels)
+        self.numpy_shapes = mx.util.is_np_shape()
+        self.older_reading: Graph | None = None
+        self._is_low = has_low_values(graph)
+        self._programs: dict[Any, Program] = {}
+        self._label_shapes: dict[Any, Any] = {}
+        ctx = mx.current_context() if ctx is None else ctx
+        contexts = [ctx] if isinstance(ctx, mx.Context) else list(ctx)
+        with mx.autograd.pause():
+            for name, param in self.params.items():
+                dtype = dtype_of(params[name])
+                if self._is_low or "float" not in dtype:
+                    param.grad_req = "null"
+                containers.load_value(param, dense(params[name]), numpy_dtype(dtype), contexts)
+
+    def forward(self, x: Any, *args: Any) -> Any:
+        flat, _ = containers.flatten([x, *args])
+        if len(flat) != len(self.input_names):
+            raise TypeError(
+                f"the model takes {count(len(self.input_names), 'input')} "
+                f"({some(self.input_names, 8)}), got {len(flat)}"
+            )
+        if isinstance(flat[0], mx.sym.Symbol):
+            return self._compose(flat)
+        inputs = dict(zip(self.input_names, flat))
+        with mx.util.np_shape(self.numpy_shapes or mx.util.is_np_shape()):
+            labels = self._prepare(inputs)
+            if not self._is_low:
+                return super().forward(x, *args, *labels.values())
+            outputs = self._run_low({**inputs, **labels}, flat[0].context)
+        if isinstance(flat[0], mx.np.ndarray):
+            outputs = [output.as_np_ndarray() for output in outputs]
+        return containers.regroup(outputs, containers.structure_of(self).outputs)
+
+    def export(self, path: PathLike, epoch: int = 0, remove_amp_cast: bool = True) -> None:
+        """Write the files that plain MXNet loads. No cast is ever removed from them."""
+        arrays = {name: param.list_data()[0] for name, param in self.params.items()}
+        with semantics(self.numpy_shapes), staged(*checkpoint_paths(path, epoch)) as paths:
+            write_model(self._graph(), arrays, *paths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_programs": {}, "_cached_op": None, "_cached_op_args": []}
+
+    def _graph(self) -> Graph:
+        return Graph.from_symbol(cached_symbol(self))
+
+    def _prepare(self, inputs: dict[str, NDArray]) -> dict[str, NDArray]:
+        """Check shapes that are new, settle the pooling default, and return zeros for labels."""
+        shapes = shapes_of(inputs)
+        key = tuple(shapes.values())
+        if key not in self._label_shapes:
+            graph = self._graph() if self.label_names or self.older_reading else None
+            if graph and self.older_reading and (error := shape_error(graph, shapes)):
+                if shape_error(self.older_reading, shapes):
+                    raise ValueError(f"the input shapes {shapes} do not fit: {mxnet_cause(error)}")
+                graph = self.older_reading
+                replace_symbol(self, graph.to_symbol())
+                forget_graph(self)
+                self._programs.clear()
+            self.older_reading = None
+            self._label_shapes[key] = label_shapes(graph, self.label_names, shapes) if graph else {}
+        ctx = next(iter(inputs.values())).context
+        return {name: mx.nd.zeros(shape, ctx) for name, shape in self._label_shapes[key].items()}
+
+    def _run_low(self, inputs: dict[str, NDArray], ctx: Context) -> list[NDArray]:
+        # Gluon's own cached graph is not used: `mxamp.init` would cast the float32 layers again.
+        values = {name: param.data(ctx) for name, param in self.params.items()}
+        on_gpu = ctx.device_type == "gpu"
+        dtypes = {name: dtype_of(array) for name, array in inputs.items()}
+        key = (on_gpu, *dtypes.values())
+        if key not in self._programs:
+            graph = with_dtypes(
+                self._graph(), {k: v for k, v in dtypes.items() if v not in CASTABLE}
+            )
+            if not on_gpu:
+                graph = for_cpu(graph, values, shapes_of(inputs))
+            elif any(dtype_of(array) == "bfloat16" for array in values.values()):
+                raise AmpError("MXNet 1.9 has no bfloat16 operators on a GPU; use a CPU")
+            self._programs[key] = Program(graph)
+        program = self._programs[key]
+        for name, array in inputs.items():
+            wanted = program.dtypes.get(name) or dtypes[name]
+            values[name] = array if wanted == dtypes[name] else converted(classic(array), wanted)
+        outputs = program(values)
+        return [converted(each, FLOAT32) if dtype_of(each) in LOW else each for each in outputs]
+
+    def _compose(self, inputs: list[Symbol]) -> Any:
+        """As part of a hybridized parent, whose graph must run where the parameters live."""
+        graph = self._graph()
+        devices = {ctx.device_type for p in self.params.values() for ctx in p.list_ctx()}
+        if self._is_low and "gpu" not in devices:
+            graph = emulated(graph, set(self.params.keys()))
+        used = {node.name for node in graph.variables}
+        given = {name: each for name, each in zip(self.input_names, inputs) if name in used}
+        symbol = graph.to_symbol()(**given)
+        if isinstance(inputs[0], mx.sym.numpy._Symbol):
+            symbol = symbol.as_np_ndarray()
+        return containers.regroup(list(symbol), containers.structure_of(self).outputs)
+
+
+def model_of_block(block: Any, trace: containers.Trace, constants: dict[str, NDArray]) -> Model:
+    """The traced graph with the block's parameters, which are shared and not copied."""
+    graph = Graph.from_symbol(trace.symbol)
+    used = {node.name for node in graph.variables}
+    params = dict(constants)
+    for name, param in block.collect_params().items():
+        if name in used:
+            try:
+                params[name] = classic(param.list_data()[0])
+            except (RuntimeError, mx.gluon.parameter.DeferredInitializationError) as error:
+                raise ValueError(
+                    f"{name} has no value yet; initialise the block and call it once first"
+                ) from error
+    return Model(fully_typed(declaring(graph, params)), params, mx.util.is_np_shape())

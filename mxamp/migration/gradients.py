@@ -1,0 +1,111 @@
+"""The ranges of a model's gradients, and the loss scale that suits them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import classic, dense
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._mxnet.operators import call
+from mxamp.casting.control import autocast
+from mxamp.casting.graph import Entry, Graph, Node
+from mxamp.migration.conversion import Converter
+from mxamp.migration.labels import without_loss_layers
+from mxamp.migration.ranges import Range
+from mxamp.migration.rewriting import rewritten
+from mxamp.migration.running import Program, shapes_of, to_numpy
+
+# Gradients of other batches are larger than those seen here; a scaler can also still grow.
+_HEADROOM = 4
+_SCALE_EXPONENTS = (-14, 24)  # LossScaler's default limits
+
+
+class LayerGradients(NamedTuple):
+    weights: Range
+    activations: Range
+
+
+def measure_gradients(
+    converter: Converter,
+    batch: dict[str, NDArray],
+    loss_of: Callable[[list[NDArray]], Any],
+) -> dict[str, LayerGradients]:
+    """One unscaled float32 backward pass in training mode, on copies of the parameters."""
+    dtype = converter.policy.dtype
+    graph, taps = _tapped(converter, shapes_of(batch))
+    values = {
+        name: dense(array).copyto(mx.cpu()) for name, array in converter.wide_arrays().items()
+    }
+    statistics = set(graph.to_symbol().list_auxiliary_states())
+    trained = [
+        k for k, array in values.items() if k not in statistics and dtype_of(array) == FLOAT32
+    ]
+    values.update({tap: mx.nd.zeros(shape, mx.cpu()) for tap, (_, shape) in taps.items()})
+    for name in (*trained, *taps):
+        values[name].attach_grad()
+    with autocast(enabled=False):
+        with mx.autograd.record():
+            loss = loss_of(Program(graph)({**values, **batch}))
+        backward(loss)
+    gradients = {name: Range(dtype, [to_numpy(values[name].grad)]) for name in (*trained, *taps)}
+    tapped: dict[str, list[Range]] = {}
+    for tap, (layer_name, _) in taps.items():
+        tapped.setdefault(layer_name, []).append(gradients[tap])
+    return {
+        name: LayerGradients(
+            Range.merged(dtype, (gradients[w] for w in layer.weights if w in gradients)),
+            Range.merged(dtype, tapped.get(name, ())),
+        )
+        for name, layer in converter.layers.items()
+    }
+
+
+def backward(loss: Any) -> None:
+    losses = list(loss) if isinstance(loss, (list, tuple)) else [loss]
+    if not all(isinstance(each, mx.nd.NDArray) for each in losses):
+        raise TypeError(f"the loss must return an array, got {type(loss).__name__}")
+    mx.autograd.backward(losses)
+    if not all(math.isfinite(call("sum", classic(each)).asnumpy().item()) for each in losses):
+        raise ValueError("the loss is not finite on this data even in float32; no scale can help")
+
+
+def scale_advice(dtype: str, parts: Sequence[Range]) -> dict[str, Any]:
+    """The largest power of two that leaves the largest gradient some room."""
+    total = Range.merged(dtype, parts)
+    if total.non_finite:
+        raise ValueError("a gradient is not finite on this data even in float32; no scale can help")
+    scale = 1.0  # bfloat16 has the range of float32
+    if dtype == "float16" and total.largest:
+        exponent = math.floor(math.log2(total.format.largest / (_HEADROOM * total.largest)))
+        scale = 2.0 ** min(max(exponent, _SCALE_EXPONENTS[0]), _SCALE_EXPONENTS[1])
+    return {
+        "recommended_loss_scale": scale,
+        "gradients": total.summary(),
+        "flush_share_at_recommended_scale": total.share_flushed_at(scale),
+    }
+
+
+def _tapped(converter: Converter, shapes: Any) -> tuple[Graph, dict[str, tuple[str, Any]]]:
+    """A zero is added to each layer's output: its gradient is that of the output."""
+    graph = without_loss_layers(converter.plain)
+    nodes = [node for node in graph.nodes if node.name in converter.layers and node.inputs]
+    part = Graph([*map(Entry, nodes), *graph.heads], graph.attrs)
+    used = {node.name: shapes[node.name] for node in part.variables if node.name in shapes}
+    shape_of = dict(zip(nodes, part.to_symbol().infer_shape_partial(**used)[1] or ()))
+    types = graph.infer_types()
+    taps: dict[str, tuple[str, Any]] = {}
+
+    def replace(old: Entry, node: Node) -> Entry | None:
+        shape = shape_of.get(old.node)
+        if old.output or not shape or min(shape) <= 0 or types[old] != FLOAT32:
+            return None
+        name = f"__mxamp_tap_{len(taps)}"
+        taps[name] = (node.name, shape)
+        return Entry(
+            Node("elemwise_add", f"{name}_sum", {}, [Entry(node), Entry(Node("null", name))])
+        )
+
+    return rewritten(graph, replace), taps

@@ -1,0 +1,59 @@
+"""Label inputs, which a graph saved during training has and inference does not need."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from mxamp.casting.graph import Entry, Graph, Node
+from mxamp.migration.rewriting import rewritten
+from mxamp.migration.running import Shapes, shape_error
+
+_FORWARD_OF = {
+    "LinearRegressionOutput": "_copy",
+    "MAERegressionOutput": "_copy",
+    "SVMOutput": "_copy",
+    "LogisticRegressionOutput": "sigmoid",
+}
+
+
+def without_loss_layers(graph: Graph) -> Graph:
+    """Each loss layer becomes what it computes going forward, under the same name."""
+
+    def replace(_: Entry, node: Node) -> Entry | None:
+        if node.op in _FORWARD_OF:
+            return Entry(Node(_FORWARD_OF[node.op], node.name, {}, node.inputs[:1]))
+        return _softmax(node) if node.op == "SoftmaxOutput" else None
+
+    return rewritten(graph, replace)
+
+
+def _softmax(node: Node) -> Entry:
+    def is_set(key: str) -> bool:
+        return node.attrs.get(key, "").lower() in ("true", "1")
+
+    scores = node.inputs[0]
+    if is_set("multi_output") or is_set("preserve_shape"):
+        axis = "1" if is_set("multi_output") else "-1"
+        return Entry(Node("softmax", node.name, {"axis": axis}, [scores]))
+    rows = Entry(Node("Flatten", f"{node.name}_rows", {}, [scores]))
+    flat = Entry(Node("softmax", f"{node.name}_flat", {"axis": "-1"}, [rows]))
+    return Entry(Node("reshape_like", node.name, {}, [flat, scores]))
+
+
+def is_label(name: str) -> bool:
+    return "label" in name.lower()
+
+
+def label_shapes(graph: Graph, labels: Collection[str], shapes: Shapes) -> Shapes:
+    """For labels that an output really reads, as a hand-made loss does. They are given zeros."""
+    if not labels:
+        return {}
+    found: dict[str, tuple[int, ...]] = {}
+    if not shape_error(graph, shapes):
+        symbol = graph.to_symbol()
+        found = dict(zip(symbol.list_arguments(), symbol.infer_shape_partial(**shapes)[0] or ()))
+    one_per_sample = next(iter(shapes.values()))[:1]
+    return {
+        name: found[name] if found.get(name) and min(found[name]) > 0 else one_per_sample
+        for name in labels
+    }

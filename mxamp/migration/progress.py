@@ -1,0 +1,33 @@
+"""A progress bar on standard error, if that is a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Progress:
+    def __init__(self, bar: Any) -> None:
+        self._bar, self._started = bar, 0
+
+    def step(self, what: str) -> None:
+        """The previous step is done, and this one begins."""
+        self._bar.n, self._started = self._started, self._started + 1
+        self._bar.total = max(self._bar.total, self._started)
+        self._bar.set_description_str(what)
+
+    def expect(self, steps: int) -> None:
+        """At most this many more steps follow."""
+        self._bar.total = self._started + steps
+
+
+@contextmanager
+def progress_bar(enabled: bool, steps: int) -> Iterator[Progress]:
+    from tqdm import tqdm  # only here, to keep `import mxamp` quick
+
+    layout = "{desc:<28} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}]"
+    with tqdm(
+        total=steps, disable=None if enabled else True, leave=False, bar_format=layout
+    ) as bar:
+        yield Progress(bar)

@@ -1,0 +1,122 @@
+"""Operators that sort, pick or threshold, after which an L2 distance means little.
+
+Two boxes whose scores differ in the fourth digit change places, and the distance is large though
+nothing is wrong. So the graph is cut at each such operator: what goes into it is compared, and
+what comes after it is run on the original model's choice, and compared too.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mxamp.casting import table
+from mxamp.casting.graph import Entry, Graph, Node, typed_variable
+from mxamp.migration.rewriting import rewritten
+
+import numpy
+
+DETECTORS = ("_contrib_box_nms", "_contrib_MultiBoxDetection")
+_PROPOSERS = ("_contrib_Proposal", "_contrib_MultiProposal")
+_PICKERS = frozenset(DETECTORS + _PROPOSERS).union(
+    ("argmax", "argmin", "argmax_channel", "argsort", "topk", "_npi_argmax", "_npi_argmin"),
+    ("_contrib_bipartite_matching", "_contrib_MultiBoxTarget"),
+)
+_COMPARISONS = ("greater", "greater_equal", "lesser", "lesser_equal")
+_THRESHOLDS = frozenset(
+    pattern.format(name)
+    for name in _COMPARISONS
+    for pattern in ("_{}", "_{}_scalar", "broadcast_{}")
+).union(("round", "rint", "floor", "ceil", "fix", "trunc"))
+
+_MIN_OVERLAP = 0.9  # intersection over union at which two boxes are the same detection
+_MAX_BOXES = 1000  # of the original's, best first, that are looked for in each picture
+
+
+class Cut(NamedTuple):
+    node: Node
+    inputs: list[int]  # positions among the heads of the cut graph
+    outputs: dict[str, int]  # the variable that stands in for an output, and that output's position
+
+
+def selecting_nodes(graph: Graph) -> list[Node]:
+    # A threshold ahead of further layers is an activation function, and is judged like one.
+    feeds_layer: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op in table.LOW or node in feeds_layer:
+            feeds_layer.update(entry.node for entry in node.inputs)
+    return [
+        node
+        for node in graph.nodes
+        if (node.op in _PICKERS and node.attrs.get("ret_typ") != "value")
+        or (node.op in _THRESHOLDS and node not in feeds_layer)
+    ]
+
+
+def cut(graph: Graph, detach: bool) -> tuple[Graph, list[Cut]]:
+    """`graph` with each selection's inputs and outputs as further heads.
+
+    With `detach`, the users of a selection read a variable in its place.
+    """
+    nodes = set(selecting_nodes(graph))
+    if not nodes:
+        return graph, []
+    types = graph.infer_types()
+    cuts: dict[Node, Cut] = {}
+    extra: list[Entry] = []
+
+    def expose(entry: Entry) -> int:
+        extra.append(entry)
+        return len(graph.heads) + len(extra) - 1
+
+    def replace(old: Entry, node: Node) -> Entry | None:
+        if old.node not in nodes:
+            return None
+        if old.node not in cuts:
+            cuts[old.node] = Cut(old.node, [expose(entry) for entry in node.inputs], {})
+        name = f"__mxamp_choice_{len(cuts)}_{old.output}"
+        cuts[old.node].outputs[name] = expose(Entry(node, old.output))
+        return Entry(typed_variable(Node("null", name), types[old])) if detach else None
+
+    heads = rewritten(graph, replace).heads
+    return Graph([*heads, *extra], graph.attrs), list(cuts.values())
+
+
+def agreement(node: Node, original: numpy.ndarray, converted: numpy.ndarray) -> tuple[int, int]:
+    """How many of the original's choices the converted model makes too, and out of how many."""
+    if node.op not in DETECTORS + _PROPOSERS:
+        return int(numpy.count_nonzero(original == converted)), original.size
+    defaults = (1, -1, 2) if node.op == "_contrib_box_nms" else (1, 0, 2)
+    if node.op in _PROPOSERS:
+        defaults = (0, 0, 1)  # rows of the picture's number and a box
+    keys = ("score_index", "id_index", "coord_start")
+    score, kind, start = (int(node.attrs.get(key, value)) for key, value in zip(keys, defaults))
+    if original.ndim < 2 or original.shape[-1] < start + 4:
+        return 0, 0
+    found = total = 0
+    pictures = (each.reshape(-1, *original.shape[-2:]) for each in (original, converted))
+    for wanted, rows in zip(*pictures):
+        wanted, rows = (each[each[:, score] >= 0] for each in (wanted, rows))
+        if node.op == "_contrib_MultiBoxDetection":
+            wanted, rows = (each[each[:, kind] >= 0] for each in (wanted, rows))
+        is_centred = node.attrs.get("out_format") == "center"
+        wanted = wanted[:_MAX_BOXES]
+        boxes = _corners(rows[:, start : start + 4], is_centred)
+        for row, box in zip(wanted, _corners(wanted[:, start : start + 4], is_centred)):
+            same_kind = rows[:, kind] == row[kind] if kind >= 0 else True
+            found += bool((same_kind & _is_same_box(box, boxes)).any())
+        total += len(wanted)
+    return found, total
+
+
+def _corners(boxes: numpy.ndarray, is_centred: bool) -> numpy.ndarray:
+    centre, half = boxes[:, :2], boxes[:, 2:] / 2
+    return (numpy.hstack([centre - half, centre + half]) if is_centred else boxes).astype(float)
+
+
+def _is_same_box(box: numpy.ndarray, boxes: numpy.ndarray) -> numpy.ndarray:
+    with numpy.errstate(invalid="ignore"):
+        sides = numpy.minimum(box[2:], boxes[:, 2:]) - numpy.maximum(box[:2], boxes[:, :2])
+        shared = sides.clip(0).prod(axis=1)
+        union = (box[2:] - box[:2]).prod() + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) - shared
+        is_close = numpy.isclose(boxes, box, rtol=0.01).all(axis=1)  # for a box without area
+        return numpy.where(shared > 0, shared >= _MIN_OVERLAP * union, is_close)
