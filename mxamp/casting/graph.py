@@ -83,7 +83,8 @@ class Graph:
         }
 
     def to_symbol(self) -> Symbol:
-        return mx.sym.load_json(json.dumps(self.to_json()))
+        # MXNet's parser knows no \u escapes.
+        return mx.sym.load_json(json.dumps(self.to_json(), ensure_ascii=False))
 
     @property
     def variables(self) -> list[Node]:
