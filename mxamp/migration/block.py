@@ -24,7 +24,7 @@ from mxamp.migration.checkpoint import (
 from mxamp.migration.emulation import emulated, for_cpu, has_low_values
 from mxamp.migration.labels import label_shapes
 from mxamp.migration.messages import count, mxnet_cause, some
-from mxamp.migration.rewriting import fully_typed, with_dtypes
+from mxamp.migration.rewriting import copied, fully_typed, with_dtypes
 from mxamp.migration.running import Program, semantics, shape_error, shapes_of
 
 
@@ -58,11 +58,15 @@ class ModelBlock(mx.gluon.SymbolBlock):
         ctx: Context | Sequence[Context] | None,
         labels: Sequence[str] = (),
     ) -> None:
-        symbol = graph.to_symbol()
+        graph = copied(graph)
+        for node in graph.variables:  # a SymbolBlock's parameters are dense
+            if node.name in params:
+                node.attrs.pop("__storage_type__", None)
+        outputs = list(graph.to_symbol())
         inputs = [mx.sym.var(name, dtype=FLOAT32) for name in (*input_names, *labels)]
         if mx.util.is_np_array():
-            symbol, inputs = symbol.as_np_ndarray(), [each.as_np_ndarray() for each in inputs]
-        super().__init__(list(symbol), inputs)
+            outputs, inputs = ([s.as_np_ndarray() for s in each] for each in (outputs, inputs))
+        super().__init__(outputs, inputs)
         self.input_names, self.label_names = list(input_names), list(labels)
         self.numpy_shapes = mx.util.is_np_shape()
         self.older_reading: Graph | None = None
@@ -114,16 +118,15 @@ class ModelBlock(mx.gluon.SymbolBlock):
         shapes = shapes_of(inputs)
         key = tuple(shapes.values())
         if key not in self._label_shapes:
-            graph = self._graph() if self.label_names or self.older_reading else None
-            if graph and self.older_reading and (error := shape_error(graph, shapes)):
-                if shape_error(self.older_reading, shapes):
+            graph = self._graph()
+            if error := shape_error(graph, shapes):
+                if self.older_reading is None or shape_error(self.older_reading, shapes):
                     raise ValueError(f"the input shapes {shapes} do not fit: {mxnet_cause(error)}")
                 graph = self.older_reading
                 replace_symbol(self, graph.to_symbol())
                 forget_graph(self)
-                self._programs.clear()
             self.older_reading = None
-            self._label_shapes[key] = label_shapes(graph, self.label_names, shapes) if graph else {}
+            self._label_shapes[key] = label_shapes(graph, self.label_names, shapes)
         ctx = next(iter(inputs.values())).context
         return {name: mx.nd.zeros(shape, ctx) for name, shape in self._label_shapes[key].items()}
 
@@ -157,10 +160,10 @@ class ModelBlock(mx.gluon.SymbolBlock):
             graph = emulated(graph, set(self.params.keys()))
         used = {node.name for node in graph.variables}
         given = {name: each for name, each in zip(self.input_names, inputs) if name in used}
-        symbol = graph.to_symbol()(**given)
-        if isinstance(inputs[0], mx.sym.numpy._Symbol):
-            symbol = symbol.as_np_ndarray()
-        return containers.regroup(list(symbol), containers.structure_of(self).outputs)
+        outputs = list(graph.to_symbol()(**given))
+        if mx.util.is_np_array():
+            outputs = [each.as_np_ndarray() for each in outputs]
+        return containers.regroup(outputs, containers.structure_of(self).outputs)
 
 
 def model_of_block(block: Any, trace: containers.Trace, constants: dict[str, NDArray]) -> Model:

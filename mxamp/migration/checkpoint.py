@@ -124,7 +124,9 @@ def read_model(symbol_path: Path, params_path: Path) -> Model:
     with semantics(numpy_shapes):
         needed = parameter_names(graph)
         arrays = _with_block_prefix(arrays, needed)
-        params = {v.name: arrays[v.name] for v in graph.variables if v.name in arrays}
+        # Some tools saved a batch of data or labels along with the weights.
+        live = (node.name for node in without_loss_layers(graph).variables if node.name != "data")
+        params = {name: arrays[name] for name in live if name in arrays}
         _check_complete(needed, arrays, params, symbol_path, params_path)
         if problem := _shape_conflict(graph, params):
             raise ModelFileError(f"{params_path} holds another model's parameters: {problem}")

@@ -16,7 +16,7 @@ from mxamp.migration.conversion import Converter
 from mxamp.migration.labels import without_loss_layers
 from mxamp.migration.ranges import Range
 from mxamp.migration.rewriting import rewritten
-from mxamp.migration.running import Program, shapes_of, to_numpy
+from mxamp.migration.running import Program, Shapes, infer_shapes, shapes_of, to_numpy
 
 # Gradients of other batches are larger than those seen here; a scaler can also still grow.
 _HEADROOM = 4
@@ -88,22 +88,19 @@ def scale_advice(dtype: str, parts: Sequence[Range]) -> dict[str, Any]:
     }
 
 
-def _tapped(converter: Converter, shapes: Any) -> tuple[Graph, dict[str, tuple[str, Any]]]:
+def _tapped(converter: Converter, shapes: Shapes) -> tuple[Graph, dict[str, tuple[str, Any]]]:
     """A zero is added to each layer's output: its gradient is that of the output."""
     graph = without_loss_layers(converter.plain)
     nodes = [node for node in graph.nodes if node.name in converter.layers and node.inputs]
-    part = Graph([*map(Entry, nodes), *graph.heads], graph.attrs)
-    used = {node.name: shapes[node.name] for node in part.variables if node.name in shapes}
-    shape_of = dict(zip(nodes, part.to_symbol().infer_shape_partial(**used)[1] or ()))
+    found = infer_shapes(graph, [Entry(node) for node in nodes], shapes)
     types = graph.infer_types()
     taps: dict[str, tuple[str, Any]] = {}
 
     def replace(old: Entry, node: Node) -> Entry | None:
-        shape = shape_of.get(old.node)
-        if old.output or not shape or min(shape) <= 0 or types[old] != FLOAT32:
+        if old not in found or types[old] != FLOAT32:
             return None
         name = f"__mxamp_tap_{len(taps)}"
-        taps[name] = (node.name, shape)
+        taps[name] = (node.name, found[old])
         return Entry(
             Node("elemwise_add", f"{name}_sum", {}, [Entry(node), Entry(Node("null", name))])
         )

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from mxamp.casting.graph import Entry, Graph, Node
 from mxamp.migration.rewriting import rewritten
-from mxamp.migration.running import Shapes, shape_error
+from mxamp.migration.running import Shapes, infer_shapes
 
 _FORWARD_OF = {
     "LinearRegressionOutput": "_copy",
@@ -48,12 +48,7 @@ def label_shapes(graph: Graph, labels: Collection[str], shapes: Shapes) -> Shape
     """For labels that an output really reads, as a hand-made loss does. They are given zeros."""
     if not labels:
         return {}
-    found: dict[str, tuple[int, ...]] = {}
-    if not shape_error(graph, shapes):
-        symbol = graph.to_symbol()
-        found = dict(zip(symbol.list_arguments(), symbol.infer_shape_partial(**shapes)[0] or ()))
+    entries = {node.name: Entry(node) for node in graph.variables if node.name in labels}
+    found = infer_shapes(graph, list(entries.values()), shapes)
     one_per_sample = next(iter(shapes.values()))[:1]
-    return {
-        name: found[name] if found.get(name) and min(found[name]) > 0 else one_per_sample
-        for name in labels
-    }
+    return {name: found.get(entry, one_per_sample) for name, entry in entries.items()}

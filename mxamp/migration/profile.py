@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mxamp._mxnet import mx
 from mxamp._mxnet.arrays import stored_values
 from mxamp._mxnet.dtypes import CASTABLE, dtype_of
 from mxamp.casting.graph import Entry, Graph, Node
@@ -14,7 +13,7 @@ from mxamp.migration.conversion import Converter
 from mxamp.migration.labels import without_loss_layers
 from mxamp.migration.layers import Layer, find_layers
 from mxamp.migration.ranges import Range
-from mxamp.migration.running import Program, Shapes, shapes_of, to_numpy
+from mxamp.migration.running import Program, Shapes, infer_shapes, shapes_of, to_numpy
 from mxamp.migration.samples import Samples
 
 _VALUES_AT_ONCE = 2**26  # activations held in memory by one run
@@ -67,18 +66,13 @@ def _activations(layer: Layer, visible: set[Node]) -> tuple[list[Entry], list[En
 def _groups(graph: Graph, entries: list[Entry], shapes: Shapes) -> Iterator[list[Entry]]:
     if not entries:
         return
-    part = Graph(entries, graph.attrs)
-    used = {node.name: shapes[node.name] for node in part.variables if node.name in shapes}
-    try:
-        found = part.to_symbol().infer_shape_partial(**used)[1]
-    except mx.MXNetError:
-        found = None
+    found = infer_shapes(graph, entries, shapes)
     group: list[Entry] = []
     size = 0
-    for entry, shape in zip(entries, found or [()] * len(entries)):
+    for entry in entries:
         if size > _VALUES_AT_ONCE:
             yield group
             group, size = [], 0
         group.append(entry)
-        size += abs(math.prod(shape or ()))
+        size += math.prod(found.get(entry, ()))
     yield group

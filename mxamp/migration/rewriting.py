@@ -46,6 +46,7 @@ def fully_typed(graph: Graph) -> Graph:
 
     Those that declare none are float32 if that fits, or else what the parameters are.
     """
+    graph = with_dtypes(graph, dict.fromkeys(_untyped_lengths(graph), "int32"))
     untyped = [node.name for node in graph.variables if not node.declared_dtype]
     declared = (node.declared_dtype or FLOAT32 for node in graph.variables)
     guesses = [dict.fromkeys(untyped, dtype) for dtype in dict.fromkeys([FLOAT32, *declared])]
@@ -59,3 +60,14 @@ def fully_typed(graph: Graph) -> Graph:
             found = {node.name: dtype for (node, _), dtype in types.items() if node.is_variable}
             return with_dtypes(graph, found)
     raise ValueError(f"the dtypes in the model do not agree: {mxnet_cause(errors[0])}")
+
+
+def _untyped_lengths(graph: Graph) -> list[str]:
+    """A masked softmax needs integer lengths, and says so only when it runs."""
+    lengths: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op in ("softmax", "log_softmax", "softmin"):
+            lengths.update(entry.node for entry in node.inputs[1:])
+        elif node in lengths and node.inputs and "dtype" not in node.attrs:
+            lengths.add(node.inputs[0].node)
+    return [node.name for node in graph.variables if node in lengths and not node.declared_dtype]

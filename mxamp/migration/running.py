@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import classic, converted, dense
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
-from mxamp.casting.graph import Graph
+from mxamp.casting.graph import Entry, Graph
 
 import numpy
 
 Shapes = Mapping[str, tuple[int, ...]]
+Found = dict[Entry, tuple[int, ...]]
 
 
 @contextmanager
@@ -35,13 +37,25 @@ class Program:
         return outputs if isinstance(outputs, list) else [outputs]
 
 
+def infer_shapes(graph: Graph, entries: Sequence[Entry], shapes: Shapes) -> Found:
+    """The shapes of those `entries` that the inputs' shapes decide."""
+    whole = Graph([*entries, *graph.heads], graph.attrs)
+    used = {node.name: shapes[node.name] for node in whole.variables if node.name in shapes}
+    found = whole.to_symbol().infer_shape_partial(**used)[1] or ()
+    return {entry: shape for entry, shape in zip(entries, found) if shape and min(shape) > 0}
+
+
 def shape_error(graph: Graph, shapes: Shapes) -> Exception | None:
-    """MXNet's objection to these input shapes, if it has one."""
-    used = {node.name: shapes[node.name] for node in graph.variables if node.name in shapes}
+    """The objection to these input shapes, if there is one."""
+    reshapes = [(node.inputs[0], Entry(node)) for node in graph.nodes if node.op == "Reshape"]
     try:
-        graph.to_symbol().infer_shape_partial(**used)
+        found = infer_shapes(graph, [entry for pair in reshapes for entry in pair], shapes)
     except mx.MXNetError as error:
         return error
+    # MXNet's inference lets a reshape change the size, and the process aborts when that runs.
+    for old, new in reshapes:
+        if old in found and new in found and math.prod(found[old]) != math.prod(found[new]):
+            return ValueError(f"{new.node.name} cannot reshape {found[old]} to {found[new]}")
     return None
 
 

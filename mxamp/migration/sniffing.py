@@ -11,8 +11,9 @@ PARAMS, GRAPH = "MXNet parameters", "JSON"
 NPY, ZIP = "a NumPy array", "a zip archive"
 UNKNOWN = "something else"
 
+_PARAMS_SIGNATURE = b"\x12\x01\0\0"
 _SIGNATURES = {
-    b"\x12\x01\0\0": PARAMS,
+    _PARAMS_SIGNATURE: PARAMS,
     b"\x93NUMPY": NPY,
     b"PK": ZIP,
     b"\x1f\x8b": "a gzip archive (unpack it first)",
@@ -36,6 +37,8 @@ def kind_of(path: Path, role: str) -> str:
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
             return kind
+    if start and _PARAMS_SIGNATURE.startswith(start):  # cut off within the signature
+        return PARAMS
     # Without byte-order marks and zero bytes, UTF-16 text reads like any other.
     text = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0").replace(b"\0", b"").lstrip()
     if not start or (not text and start.strip(b"\0") and len(start) < 4096):
