@@ -1,5 +1,6 @@
 """Automatic mixed precision for Apache MXNet 1.9 and Gluon."""
 
+from mxamp import compat
 from mxamp._mxnet.loader import serve_if_parameter_server as _serve_if_parameter_server
 from mxamp._version import VERSION as __version__
 from mxamp.casting.control import autocast, deinit, init
@@ -14,5 +15,59 @@ from mxamp.casting.listing import (
 )
 from mxamp.casting.model import cast_model
 from mxamp.errors import AmpError, DivergenceError, ModelFileError
+from mxamp.migration import (
+    audit,
+    convert_bucketing_module,
+    convert_hybrid_block,
+    convert_model,
+    convert_symbol,
+    load_model,
+    migrate,
+)
+from mxamp.scaling.scaler import LossScaler
+from mxamp.training.adagrad import AdaGrad
+from mxamp.training.estimator import EstimatorHandler
+from mxamp.training.loop import clip_grad_norm, run_step, scale_loss, unscale
+from mxamp.training.module import init_module
+from mxamp.training.outcome import StepResult
+from mxamp.training.saving import save_float32
+from mxamp.training.wrapping import init_trainer
+
+__all__ = [
+    "AdaGrad",
+    "AmpError",
+    "DivergenceError",
+    "EstimatorHandler",
+    "LossScaler",
+    "ModelFileError",
+    "StepResult",
+    "__version__",
+    "audit",
+    "autocast",
+    "cast_model",
+    "clip_grad_norm",
+    "compat",
+    "convert_bucketing_module",
+    "convert_hybrid_block",
+    "convert_model",
+    "convert_symbol",
+    "deinit",
+    "init",
+    "init_module",
+    "init_trainer",
+    "list_conditional_fp32_ops",
+    "list_fp32_ops",
+    "list_loss_output_functions",
+    "list_lp16_fp32_ops",
+    "list_lp16_ops",
+    "list_lp16_use_fp32_params",
+    "list_widest_type_cast",
+    "load_model",
+    "migrate",
+    "run_step",
+    "save_float32",
+    "scale_loss",
+    "unscale",
+]
 
 _serve_if_parameter_server()

@@ -17,10 +17,10 @@ class Mixin:
         return _blank, self._mixed_from, state
 
 
-def mix_in(instance: Any, mixin: type[Mixin]) -> None:
+def mix_in(instance: Any, mixin: Any) -> None:
     """Put `mixin` in front of the class of `instance`, once."""
     if not isinstance(instance, mixin):
-        instance.__class__ = _combined(mixin, type(instance))
+        instance.__class__ = _combined(mixin, instance.__class__)
 
 
 def original_class(instance: Mixin) -> type:
@@ -29,10 +29,10 @@ def original_class(instance: Mixin) -> type:
 
 
 @cache
-def _combined(mixin: type, base: type) -> type:
+def _combined(mixin: Any, base: Any) -> type:
     # Gluon derives names in saved files from the class name, so that stays.
     return type(base.__name__, (mixin, base), {"_mixed_from": (mixin, base)})
 
 
-def _blank(mixin: type, base: type) -> Any:
+def _blank(mixin: Any, base: Any) -> Any:
     return object.__new__(_combined(mixin, base))

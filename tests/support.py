@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import mxamp  # noqa: F401
+import mxamp
 
 import mxnet as mx
 import numpy as np
@@ -57,3 +57,71 @@ def run_python(*args, env=None, timeout=300, **options):
         timeout=timeout,
         **options,
     )
+
+
+def parameter(values, dtype="float32", ctx=None, name="w", **options):
+    values = np.atleast_1d(values)
+    param = mx.gluon.Parameter(name, shape=values.shape, **options)
+    param.initialize("zeros", ctx=ctx)
+    param.cast(mx_dtype(dtype))
+    param.set_data(array(values, dtype))
+    return param
+
+
+def trainer_for(params, optimizer="sgd", settings=None, scaler=None, **options):
+    settings = {"learning_rate": 0.1} if settings is None else settings
+    params = params if isinstance(params, list) else [params]
+    if not isinstance(optimizer, str):
+        settings = None
+    return mxamp.init_trainer(mx.gluon.Trainer(params, optimizer, settings, **options), scaler)
+
+
+def linear_loss(param, slope, ctx=None):
+    """A loss of value 0 whose gradient is `slope`, which may be infinite or NaN."""
+
+    class Linear(mx.autograd.Function):
+        def forward(self, weight):
+            return mx.nd.zeros(1, weight.context)
+
+        def backward(self, head):
+            return mx.nd.array(np.broadcast_to(slope, param.shape), head.context) * head
+
+    return Linear()(mx.nd.cast(param.data(ctx), dtype="float32"))
+
+
+def backward(trainer, *pairs, offset=0.0):
+    """One scaled backward pass that gives each (parameter, slope[, context]) its gradient."""
+    with mx.autograd.record():
+        losses = [linear_loss(*pair) + offset for pair in pairs]
+        with mxamp.scale_loss(losses, trainer) as scaled:
+            mx.autograd.backward(scaled)
+
+
+def value(param, ctx=None):
+    return values_of(param.data(ctx))
+
+
+def convnet(seed=0, ctx=None):
+    mx.random.seed(seed)
+    nn = mx.gluon.nn
+    net = nn.HybridSequential()
+    net.add(nn.Conv2D(4, 3), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(3))
+    net.initialize(mx.init.Xavier(), ctx=ctx)
+    return net
+
+
+def batch(number, size=8):
+    random = np.random.RandomState(number)
+    return mx.nd.array(random.randn(size, 2, 6, 6)), mx.nd.array(random.randint(0, 3, size))
+
+
+def train_step(net, trainer, x, y):
+    with mx.autograd.record():
+        loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()(net(x), y)
+        with mxamp.scale_loss(loss, trainer) as scaled:
+            scaled.backward()
+    return trainer.step(len(x))
+
+
+def weights_of(net):
+    return np.concatenate([value(p).ravel() for p in net.collect_params().values()])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from mxamp._mxnet import NDArray, Symbol, mx
@@ -62,9 +63,9 @@ def has_sparse_grad(param: Any) -> bool:
     return param._grad_stype != "default" or param._stype != "default"
 
 
-def is_statistic(param: Any) -> bool:
-    """Whether the forward pass, and no optimizer, maintains this parameter."""
-    return param.name.endswith(("running_mean", "running_var", "moving_mean", "moving_var"))
+def storage_identity(params: Sequence[Any]) -> list[Any]:
+    """Objects that Gluon replaces whenever a parameter's arrays or `grad_req` change."""
+    return [*map(attrgetter("_data"), params), *map(attrgetter("_grad"), params)]
 
 
 def stored_arrays(param: Any) -> list[NDArray]:

@@ -17,7 +17,7 @@ from mxamp._mxnet.gluon import (
     has_sparse_grad,
     make_cached_op,
 )
-from mxamp.casting import own_gradient, scope
+from mxamp.casting import own_gradient, scope, table
 from mxamp.casting.graph import Graph, typed_variable
 from mxamp.casting.graph_pass import SCOPE_ATTR, Options, cast_graph
 from mxamp.casting.lowering import lowering_for
@@ -67,9 +67,7 @@ class _Variants:
         graph = Graph.from_symbol(self._symbol)
         self._names = [variable.name for variable in graph.variables]
         self.has_scopes = any(SCOPE_ATTR in n.attrs for n in graph.all_nodes() if n.inputs)
-        self.has_loss_layers = any(
-            own_gradient.makes_own_gradient(node.op, node.attrs) for node in graph.all_nodes()
-        )
+        self.has_loss_layers = any(node.op in table.OWN_GRADIENT for node in graph.all_nodes())
         self._built: dict[tuple[Any, ...], _Variant] = {}
 
     def run(self, block: Any, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
@@ -81,7 +79,7 @@ class _Variants:
             else (param.dtype, has_sparse_grad(param), param.grad_req == "add")
             for array, param in zip(arrays, params)
         )
-        lowering = policy and lowering_for(ctx, policy)
+        lowering = lowering_for(ctx, policy) if policy else None
         key = (policy, lowering, inputs)
         if key not in self._built:
             options = None

@@ -61,7 +61,7 @@ class autocast:
     `enabled=False` turns casting off, also for part of a `hybrid_forward`.
 
     >>> with autocast("bfloat16"):
-    ...     mx.nd.dot(mx.nd.array([[1.001]]), mx.nd.ones((1, 1))).asscalar()
+    ...     mx.nd.dot(mx.nd.array([[1.001]]), mx.nd.ones((1, 1))).asnumpy().item()
     1.0
     """
 

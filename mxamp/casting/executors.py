@@ -65,8 +65,9 @@ def _cast(group: Any, inputs: Sequence[Any], policy: Policy) -> Graph:
     found = zip(names, (arg_types or []) + (aux_types or []))
     dtypes.update({name: name_of(dtype) for name, dtype in found if dtype is not None})
     fixed = dict(zip(names, (arg_shapes or []) + (aux_shapes or [])))
+    pinned = {*group.param_names, *group.aux_names, *group.state_names}
     for variable in graph.variables:
-        if variable.name in fixed and variable.name not in shapes:
+        if variable.name in fixed and variable.name in pinned:
             variable.attrs["__shape__"] = str(fixed[variable.name])
     options = Options(
         policy,

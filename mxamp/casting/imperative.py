@@ -21,8 +21,8 @@ Run = Callable[[Sequence[NDArray], Any], Any]
 def run_operator(
     op: str, inputs: Sequence[NDArray], attrs: Mapping[str, Any], out: Any, run: Run
 ) -> Any:
-    if op in table.OWN_GRADIENT and own_gradient.makes_own_gradient(op, attrs):
-        run = _with_scaled_gradient(op, run)
+    if op in table.OWN_GRADIENT:
+        run = _with_scaled_gradient(run)
     policy = scope.current_policy()
     if policy is None or not inputs or table.runs_as_called(op):
         return run(inputs, out)
@@ -109,22 +109,19 @@ def _has_sparse_grad(array: NDArray) -> bool:
     return mx.autograd.is_recording() and is_sparse(array.grad)
 
 
-def _with_scaled_gradient(op: str, run: Run) -> Run:
+def _with_scaled_gradient(run: Run) -> Run:
     def scaled_run(inputs: Sequence[NDArray], out: Any) -> Any:
         if not mx.autograd.is_recording():
             return run(inputs, out)
         with own_gradient.forward_cell(inputs[0].context) as cell:
-            result = run([_through("broadcast_mul", inputs[0], cell), *inputs[1:]], out)
-            if op == own_gradient.ADDS_TO_GRADIENT:
-                result = _through("broadcast_div", result, cell)
-        return result
+            return run([_times(inputs[0], cell), *inputs[1:]], out)
 
     return scaled_run
 
 
-def _through(op: str, array: NDArray, cell: NDArray) -> NDArray:
+def _times(array: NDArray, cell: NDArray) -> NDArray:
     dtype = dtype_of(array)
     if dtype == FLOAT32:
-        return call(op, array, cell)
+        return call("broadcast_mul", array, cell)
     wide = "float64" if dtype == "float64" else FLOAT32
-    return converted(call(op, converted(array, wide), converted(cell, wide)), dtype)
+    return converted(call("broadcast_mul", converted(array, wide), converted(cell, wide)), dtype)

@@ -6,9 +6,8 @@ array, which holds 1 during the forward pass and the loss scale during the backw
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from mxamp._mxnet import Context, NDArray, mx
 from mxamp._mxnet.arrays import empty
@@ -20,20 +19,17 @@ from mxamp.errors import AmpError
 
 SCALE_VARIABLE = "mxamp_gradient_scale"
 # This one passes the incoming gradient on as well, and that is scaled already.
-ADDS_TO_GRADIENT = "IdentityAttachKLSparseReg"
+_ADDS_TO_GRADIENT = "IdentityAttachKLSparseReg"
 
 _cells: dict[Context, NDArray] = {}
 _current_scale = 1.0
 
 
-def makes_own_gradient(op: str, attrs: Mapping[str, Any]) -> bool:
-    uses_head_gradient = str(attrs.get("out_grad")).lower() in ("true", "1")
-    return op in table.OWN_GRADIENT and not uses_head_gradient
-
-
 def set_gradient_scale(scale: float) -> None:
     """The factor for backward passes from now on."""
     global _current_scale
+    if scale == _current_scale:
+        return
     _current_scale = scale
     for cell in list(_cells.values()):
         fill(cell, scale)
@@ -59,12 +55,12 @@ def fill(cell: NDArray, value: float) -> None:
 def loss_layers(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         for inner in (inner for subgraph in node.subgraphs for inner in subgraph.all_nodes()):
-            if makes_own_gradient(inner.op, inner.attrs):
+            if inner.op in table.OWN_GRADIENT:
                 raise AmpError(
                     f"{inner.op} ({inner.name}) makes its own gradient inside {node.op}, where "
                     "the loss scale cannot reach it. Move it out of the control flow."
                 )
-    return [node for node in graph.nodes if makes_own_gradient(node.op, node.attrs)]
+    return [node for node in graph.nodes if node.op in table.OWN_GRADIENT]
 
 
 def scale_gradients(graph: Graph, layers: list[Node]) -> Graph:
@@ -82,7 +78,7 @@ def scale_gradients(graph: Graph, layers: list[Node]) -> Graph:
     for layer in layers:
         source, dtype = layer.inputs[0], types[layer.inputs[0]]
         layer.inputs[0] = Entry(through("broadcast_mul", source, dtype, f"{layer.name}_scale"))
-        if layer.op == ADDS_TO_GRADIENT:
+        if layer.op == _ADDS_TO_GRADIENT:
             inner = Entry(Node(layer.op, f"{layer.name}_inner", layer.attrs, layer.inputs))
             vars(layer).update(vars(through("broadcast_div", inner, dtype, layer.name)))
     return Graph(graph.heads, graph.attrs)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from mxamp._mxnet import Context, NDArray
 from mxamp.errors import AmpError
 from mxamp.kernels import native
+from mxamp.kernels.cuda import CudaKernels
 from mxamp.kernels.interface import Kernels, Scan
 from mxamp.kernels.portable import PortableKernels
 
 PORTABLE = PortableKernels()
+CUDA = CudaKernels()
 
 
 def cpu_choice() -> tuple[Kernels, str]:
@@ -31,7 +33,7 @@ def cpu_choice() -> tuple[Kernels, str]:
 
 
 def kernels_for(ctx: Context) -> Kernels:
-    return PORTABLE if ctx.device_type == "gpu" else cpu_choice()[0]
+    return CUDA if ctx.device_type == "gpu" else cpu_choice()[0]
 
 
 def scan(arrays: Sequence[NDArray]) -> Scan:

@@ -8,8 +8,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from mxamp._mxnet import NDArray
-from mxamp._mxnet.arrays import Step, run_steps
-from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._mxnet.arrays import Step, is_sparse, run_steps
+from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 
 import numpy
@@ -49,6 +49,21 @@ class Tensor(NamedTuple):
     grad: NDArray
     master: NDArray | None  # float32, for a float16 or bfloat16 weight
     states: tuple[NDArray, ...]  # float32
+
+    def mismatch(self) -> str | None:
+        """Why a kernel must not be given this tensor, if so. Kernels trust what they get."""
+        weight, dtype = self.weight, dtype_of(self.weight)
+        wide = FLOAT32 if dtype in LOW else dtype
+        expected = [("gradient", self.grad, dtype), *(("state", s, wide) for s in self.states)]
+        if self.master is not None:
+            expected.append(("master weight", self.master, FLOAT32))
+        for role, array, wanted in expected:
+            found = (array.shape, dtype_of(array), array.context)
+            if found != (weight.shape, wanted, weight.context):
+                return f"its {role} is {found}, not {(weight.shape, wanted, weight.context)}"
+            if role != "gradient" and is_sparse(array):
+                return f"its {role} is sparse"
+        return None
 
 
 class Scan(ABC):

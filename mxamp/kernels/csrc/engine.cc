@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "loops.h"
-#include "scalar_lanes.h"
 #include "rules.h"
 
 namespace {

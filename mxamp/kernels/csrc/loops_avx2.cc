@@ -3,13 +3,13 @@
 
 #include "scalar_lanes.h"
 
-namespace {
-
-inline __m256 root(__m256 x) { return _mm256_sqrt_ps(x); }
-inline __m256 clamp(__m256 x, float limit) {
+static inline __m256 root(__m256 x) { return _mm256_sqrt_ps(x); }
+static inline __m256 clamp(__m256 x, float limit) {
   // With x second, a NaN passes through, as it does in the scalar clamp.
   return _mm256_min_ps(_mm256_set1_ps(limit), _mm256_max_ps(_mm256_set1_ps(-limit), x));
 }
+
+namespace {
 
 struct Avx2Lanes {
   using V = __m256;

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "scalar_lanes.h"
 #include "loops_generic.h"
 
 const Loops kScalarLoops = make_loops<ScalarLanes>("scalar");

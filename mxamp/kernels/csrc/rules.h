@@ -1,14 +1,21 @@
 // The optimizers' rules for one element, shared by the scalar, AVX2 and CUDA kernels.
-// V is float or a vector of floats; the including file defines root(V) and clamp(V, float).
+// V is float, or a vector of floats whose root() and clamp() the including file has defined.
 // NVRTC compiles this text too, so it includes nothing.
 #ifndef MXAMP_RULES_H_
 #define MXAMP_RULES_H_
 
 #ifdef __CUDACC__
 #define MXAMP_INLINE __device__ __forceinline__
+#define MXAMP_SQRT sqrtf
 #else
 #define MXAMP_INLINE inline __attribute__((always_inline))
+#define MXAMP_SQRT __builtin_sqrtf
 #endif
+
+static MXAMP_INLINE float root(float x) { return MXAMP_SQRT(x); }
+static MXAMP_INLINE float clamp(float x, float limit) {
+  return x > limit ? limit : x < -limit ? -limit : x;
+}
 
 struct Coefficients {
   float lr, wd;

@@ -13,9 +13,6 @@ struct Brain { uint16_t bits; };
 inline uint32_t bits_of(float x) { uint32_t u; __builtin_memcpy(&u, &x, 4); return u; }
 inline float float_of(uint32_t u) { float x; __builtin_memcpy(&x, &u, 4); return x; }
 
-inline float root(float x) { return __builtin_sqrtf(x); }
-inline float clamp(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
-
 struct ScalarLanes {
   using V = float;
   static const int kWidth = 1;

@@ -1,0 +1,54 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10 python3.9; do \
+	$$p -c 'import sys; sys.exit(not (3, 9) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
+	&& echo $$p && break; done)
+TORCH = torch==2.13.0
+SOURCES = pyproject.toml setup.py $(wildcard mxamp/kernels/csrc/*)
+
+.PHONY: demo test test-horovod lint bench clean
+.PRECIOUS: %/bin/python
+
+demo: .venv/demo.installed
+	.venv/bin/python example/demo.py
+
+test: .venv/test.installed
+	.venv/bin/python -m pytest
+
+lint: .venv/lint.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/run.py --json out/bench.json $(ARGS)
+
+test-horovod: .venv-horovod/installed
+	.venv-horovod/bin/python -m pytest -m horovod tests/training/test_distributed.py
+
+clean:
+	rm -rf .venv .venv-bench .venv-horovod build dist out *.egg-info mxamp/kernels/*.so
+
+%/bin/python:
+	@test -n "$(PYTHON)" || { echo "mxamp needs Python 3.9 to 3.12: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv $*
+
+.venv/%.installed: $(SOURCES) | .venv/bin/python
+	.venv/bin/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+.venv-bench/installed: $(SOURCES) | .venv-bench/bin/python
+	.venv-bench/bin/pip install --quiet --editable . $(TORCH)
+	@touch $@
+
+# Horovod's build imports MXNet, which it can only do with an old numpy, and needs older tools.
+.venv-horovod/built: | .venv-horovod/bin/python
+	.venv-horovod/bin/pip install --quiet 'setuptools<70' wheel packaging 'cmake<3.28' numpy==1.23.5 mxnet==1.9.1
+	PATH="$(CURDIR)/.venv-horovod/bin:$$PATH" HOROVOD_WITH_MXNET=1 HOROVOD_WITH_GLOO=1 \
+	HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_TENSORFLOW=1 \
+	.venv-horovod/bin/pip install --no-build-isolation horovod==0.28.1
+	@touch $@
+
+.venv-horovod/installed: $(SOURCES) .venv-horovod/built
+	.venv-horovod/bin/pip install --quiet --editable '.[horovod]' pytest pytest-timeout
+	@touch $@

@@ -1,0 +1,131 @@
+"""mxamp beside its peers, in one process and on the same threads. See docs/performance.md."""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# MXNet reads this on import, and by default takes only half of the cores.
+os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
+
+import mxamp
+
+import torch
+import whole_step
+import workloads
+from steppers import Bandwidth, Gluon, Problem, Torch
+from timing import alternate, check_agreement
+
+CONTENDERS = {
+    "mxamp": lambda problem: Gluon(problem, "native"),
+    "portable": lambda problem: Gluon(problem, "portable"),
+    "stock": lambda problem: Gluon(problem, None),
+    "pytorch": Torch,
+}
+# Workload: the problem, and who steps on it beside mxamp.
+STEPS = {
+    "resnet50": (lambda: Problem(workloads.resnet50()), ["pytorch", "portable", "stock"]),
+    "resnet50-float32": (lambda: Problem(workloads.resnet50(), "float32"), ["pytorch"]),
+    "resnet50-sgd": (lambda: Problem(workloads.resnet50(), optimizer="sgd"), ["stock"]),
+    "resnet50-adam": (lambda: Problem(workloads.resnet50(), optimizer="adam"), ["stock"]),
+    "tiny": (lambda: Problem(workloads.tiny()), ["pytorch"]),
+    "bert-base": (lambda: Problem(workloads.bert_base()), ["pytorch"]),
+    "embedding": (lambda: Problem(workloads.embedding()), ["pytorch"]),
+    "embedding-sparse": (lambda: Problem(workloads.embedding(), row_share=0.01), ["pytorch"]),
+    "resnet50-x10": (lambda: Problem(workloads.resnet50() * 10), ["pytorch"]),
+}
+MODELS = ["mlp", "resnet18"]
+# (workload, figure, numerator, denominator, at least, at most)
+TARGETS = [
+    ("resnet50", "ms", "stock", "mxamp", 45, math.inf),
+    ("resnet50", "ms", "pytorch", "mxamp", 1.5, math.inf),
+    ("resnet50", "ms", "mxamp", "limit", 0, 1.3),
+    ("resnet50-float32", "ms", "pytorch", "mxamp", 1.1, math.inf),
+    ("resnet50-sgd", "ms", "stock", "mxamp", 20, math.inf),
+    ("resnet50-adam", "ms", "stock", "mxamp", 20, math.inf),
+    ("tiny", "ms", "pytorch", "mxamp", 1, math.inf),
+    ("resnet50", "ms", "stock", "portable", 1.5, math.inf),
+    ("mlp", "ms", "stock", "mxamp", 2, math.inf),
+    ("resnet18", "ms", "mxamp", "stock", 0, 1.1),
+    ("resnet18", "peak_mb", "mxamp", "stock", 0, 1.3),
+]
+
+
+def bytes_that_must_move(problem: Problem) -> float:
+    """Read the gradient twice, read and write the float32 arrays, write the float16 weight."""
+    wide_arrays = 3 if problem.optimizer == "adam" else 2
+    per_value = 8 * wide_arrays + (2 + 2 + 2 if problem.dtype == "float16" else 4 + 4)
+    return sum(map(math.prod, problem.shapes)) * (problem.row_share or 1) * per_value
+
+
+def time_step(name: str, repeats: int) -> dict:
+    make_problem, peers = STEPS[name]
+    problem = make_problem()
+    contenders = {each: CONTENDERS[each](problem) for each in ["mxamp", *peers]}
+    results = alternate({**contenders, "limit": Bandwidth()}, repeats)
+    check_agreement({each: stepper.change() for each, stepper in contenders.items()}, 1e-3)
+    limit = results["limit"]
+    limit["gb_per_s"] = Bandwidth.BYTES / limit["ms"] / 1e6
+    for figure in ("ms", "low", "high"):
+        limit[figure] *= bytes_that_must_move(problem) / Bandwidth.BYTES
+    return results
+
+
+def time_training(model: str, repeats: int) -> dict:
+    contenders = {name: whole_step.Training(model, name == "mxamp") for name in ("mxamp", "stock")}
+    results = alternate(contenders, repeats)
+    mxamp.deinit()
+    check_agreement({name: training.change() for name, training in contenders.items()}, 5e-2)
+    for name in contenders:
+        command = [sys.executable, whole_step.__file__, model, name]
+        results[name]["peak_mb"] = float(subprocess.check_output(command))
+    return results
+
+
+def print_rows(workload: str, results: dict) -> None:
+    for name, row in results.items():
+        spread = f"({row['low']:.1f} to {row['high']:.1f})"
+        note = f"{row['new_mb']:.1f} MB newly touched"
+        if "gb_per_s" in row:
+            note = f"at {row['gb_per_s']:.1f} GB/s"
+        elif "peak_mb" in row:
+            note = f"{row['peak_mb']:.0f} MB peak"
+        ratio = row["ms"] / results["mxamp"]["ms"]
+        print(
+            f"{workload:18}{name:9}{row['ms']:8.1f} ms {spread:20}{ratio:6.2f}x  {note}", flush=True
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*STEPS, *MODELS], default=[*STEPS, *MODELS])
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    torch.set_num_threads(threads)
+    print(f"{threads} threads; median (quartiles) of {options.repeats} steps; time over mxamp's")
+    results = {}
+    for name in options.only:
+        results[name] = (time_step if name in STEPS else time_training)(name, options.repeats)
+        print_rows(name, results[name])
+    print()
+    targets = []
+    for workload, figure, top, bottom, least, most in TARGETS:
+        if workload in results:
+            ratio = results[workload][top][figure] / results[workload][bottom][figure]
+            goal = f"at least {least}" if least else f"at most {most}"
+            what, met = f"{workload}: {top} / {bottom} ({figure})", bool(least <= ratio <= most)
+            targets.append({"what": what, "ratio": ratio, "goal": goal, "met": met})
+            print(f"{what:44}{ratio:6.2f}  {goal:14}{'met' if met else 'NOT MET'}")
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        report = {"threads": threads, "results": results, "targets": targets}
+        options.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""One optimizer step with its overflow check: by mxamp, by MXNet's own AMP and by PyTorch."""
+
+import os
+from typing import Any, NamedTuple
+
+import mxamp
+
+import mxnet as mx
+import numpy as np
+import torch
+from mxnet.contrib.amp.loss_scaler import LossScaler as StockScaler
+
+SCALE, RATE = 1024.0, 0.01
+
+
+class Problem(NamedTuple):
+    shapes: list[tuple[int, ...]]
+    dtype: str = "float16"
+    optimizer: str = "adagrad"
+    row_share: float = 0.0  # above 0, gradients are sparse and have this share of the rows
+
+    def values(self, shape: tuple[int, ...], scale: float = 1.0) -> np.ndarray:
+        # Away from zero, where the two frameworks' epsilons would matter.
+        pattern = np.random.RandomState(len(shape)).uniform(0.5, 1, 4099) * scale
+        return np.resize(pattern.astype(self.dtype), shape)
+
+    def rows(self, shape: tuple[int, ...]) -> np.ndarray:
+        count = int(shape[0] * self.row_share)
+        return np.sort(np.random.RandomState(0).choice(shape[0], count, replace=False))
+
+    def gradient(self, shape: tuple[int, ...]) -> np.ndarray:
+        stored = (len(self.rows(shape)), *shape[1:]) if self.row_share else shape
+        return self.values(stored, SCALE)
+
+
+class Gluon:
+    """`kernels` is "native" or "portable" for mxamp, and None for mxnet.contrib.amp."""
+
+    def __init__(self, problem: Problem, kernels: Any) -> None:
+        self.problem, self.kernels, self.params, self.gradients = problem, kernels, [], []
+        for number, shape in enumerate(problem.shapes):
+            storage = "row_sparse" if problem.row_share else "default"
+            param = mx.gluon.Parameter(
+                f"p{number}", "write", shape, problem.dtype, grad_stype=storage
+            )
+            param.initialize("zeros")
+            param.set_data(mx.nd.array(problem.values(shape), dtype=problem.dtype))
+            gradient = mx.nd.array(problem.gradient(shape), dtype=problem.dtype)
+            if problem.row_share:
+                parts = (gradient, problem.rows(shape))
+                gradient = mx.nd.sparse.row_sparse_array(parts, shape, dtype=problem.dtype)
+            self.params.append(param)
+            self.gradients.append(gradient)
+        settings = {"learning_rate": RATE, "multi_precision": True}
+        settings |= {"momentum": 0.9} if problem.optimizer == "sgd" else {}
+        self.trainer = mx.gluon.Trainer(self.params, problem.optimizer, settings)
+        if kernels:
+            mxamp.init_trainer(self.trainer, mxamp.LossScaler(SCALE))
+        else:
+            # What its init_trainer and scale_loss set; its init would patch MXNet for good.
+            self.trainer._amp_loss_scaler, self.trainer._scale = StockScaler(), 1 / SCALE
+
+    def prepare(self) -> None:
+        if self.kernels:
+            os.environ["MXAMP_KERNELS"] = self.kernels
+            with mxamp.scale_loss(mx.nd.ones(1), self.trainer):
+                pass
+        for param, gradient in zip(self.params, self.gradients):
+            gradient.copyto(param.grad())
+            param.data()._fresh_grad = True
+        mx.nd.waitall()
+
+    def step(self) -> None:
+        self.trainer.step(1)
+        mx.nd.waitall()
+
+    def change(self) -> np.ndarray:
+        return change_of(self.problem, [p.data().asnumpy() for p in self.params[-20:]])
+
+
+class Torch:
+    """For float16: copy gradients up, check and unscale, fused Adagrad, copy weights down."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.weights = [torch.from_numpy(problem.values(shape)) for shape in problem.shapes]
+        self.masters = [weight.float() for weight in self.weights]
+        self.sources = [torch.from_numpy(problem.gradient(shape)) for shape in problem.shapes]
+        self.gradients = [source.clone() for source in self.sources]
+        self.is_low = problem.dtype != "float32"
+        if problem.row_share:
+            self.rows = torch.from_numpy(problem.rows(problem.shapes[0]))
+        else:
+            for master, gradient in zip(self.masters, self.gradients):
+                master.grad = gradient.float()
+        self.wide_gradients = [master.grad for master in self.masters]
+        self.optimizer = torch.optim.Adagrad(self.masters, RATE, fused=not problem.row_share)
+        self.scaler = torch.amp.GradScaler("cpu", SCALE)
+
+    def prepare(self) -> None:
+        self.scaler.scale(torch.ones(1))
+        torch._foreach_copy_(self.gradients, self.sources)
+
+    def step(self) -> None:
+        if self.problem.row_share:
+            self.masters[0].grad = torch.sparse_coo_tensor(
+                self.rows[None],
+                self.gradients[0].float(),
+                self.masters[0].shape,
+                is_coalesced=True,
+                check_invariants=False,
+            )
+        elif self.is_low:
+            torch._foreach_copy_(self.wide_gradients, self.gradients)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.problem.row_share:
+            self.weights[0][self.rows] = self.masters[0][self.rows].half()
+        elif self.is_low:
+            torch._foreach_copy_(self.weights, self.masters)
+
+    def change(self) -> np.ndarray:
+        return change_of(self.problem, [weight.numpy() for weight in self.weights[-20:]])
+
+
+def change_of(problem: Problem, last: list[np.ndarray]) -> np.ndarray:
+    """How far a sample of the last tensors' values has moved."""
+    pairs = ((w.ravel()[::7], problem.values(w.shape).ravel()[::7]) for w in last)
+    return np.concatenate([now.astype("float32") - before for now, before in pairs])
+
+
+class Bandwidth:
+    """Reads and writes back 512 MB in place, as an update does, on the same threads."""
+
+    BYTES = 2 * 512e6
+
+    def __init__(self) -> None:
+        self.values = torch.ones(128_000_000)
+
+    def prepare(self) -> None:
+        pass
+
+    def step(self) -> None:
+        self.values.add_(1)

@@ -1,0 +1,1 @@
+"""The loss scale and how it changes."""

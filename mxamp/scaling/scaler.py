@@ -1,0 +1,176 @@
+"""`LossScaler`: the schedule, with its state."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any, Generic, TypeVar
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.gluon import gradient_arrays
+from mxamp.kernels import scan
+from mxamp.scaling import state_dicts
+from mxamp.scaling.schedule import POSITIVE, Outcome, Settings, State, advance, checked
+
+T = TypeVar("T")
+_log = logging.getLogger("mxamp")
+
+
+class _Setting(Generic[T]):
+    def __init__(self, doc: str) -> None:
+        self.__doc__ = doc
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, scaler: LossScaler | None, owner: type) -> T:
+        return self if scaler is None else getattr(scaler._settings, self._name)  # type: ignore[return-value]
+
+    def __set__(self, scaler: LossScaler, value: T) -> None:
+        scaler._change(self._name, value)
+
+
+class LossScaler:
+    """Chooses the factor that keeps float16 gradients between underflow and overflow.
+
+    Every setting is a validated attribute, and a change takes effect at the next step.
+
+    >>> scaler = LossScaler(init_scale=1024, scale_seq_len=2)
+    >>> for overflow in (True, False, False):
+    ...     scaler.update_scale(overflow)
+    ...     print(scaler.loss_scale)
+    512.0
+    512.0
+    1024.0
+    """
+
+    init_scale = _Setting[float]("The first scale. Setting it also sets the live scale.")
+    scale_seq_len = _Setting[int]("Clean steps in a row that grow the scale.")
+    growth_factor = _Setting[float]("What the scale is multiplied by when it grows.")
+    backoff_factor = _Setting[float]("What the scale is multiplied by when it is lowered.")
+    hysteresis = _Setting[int]("Overflows in a row that lower the scale.")
+    tolerance = _Setting[float]("Share of overflows since the last change that is put up with.")
+    min_scale = _Setting[float]("The scale never goes below this.")
+    max_scale = _Setting[float]("The scale never goes above this.")
+    max_consecutive_skips = _Setting[Any]("Skips in a row that raise DivergenceError, or None.")
+    dynamic = _Setting[bool]("False keeps the scale fixed; bad steps are still skipped.")
+    enabled = _Setting[bool]("False is a pass-through: scale 1, no check, no skip.")
+
+    def __init__(
+        self,
+        init_scale: float = 2**16,
+        scale_seq_len: int = 2000,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        hysteresis: int = 1,
+        tolerance: float = 0.0,
+        min_scale: float = 2**-14,
+        max_scale: float = 2**24,
+        max_consecutive_skips: int | None = 100,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        self._settings = Settings(
+            init_scale,
+            scale_seq_len,
+            growth_factor,
+            backoff_factor,
+            hysteresis,
+            tolerance,
+            min_scale,
+            max_scale,
+            max_consecutive_skips,
+            dynamic,
+            enabled,
+        )
+        self._state = State(self._within_limits("init_scale", init_scale))
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale for the next step; 1 when disabled."""
+        return self._state.loss_scale if self._settings.enabled else 1.0
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self._state = self._state.at_scale(self._within_limits("loss_scale", value))
+
+    @property
+    def steps(self) -> int:
+        """Steps so far, skipped ones included."""
+        return self._state.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._state.skipped_steps
+
+    @property
+    def consecutive_skips(self) -> int:
+        return self._state.consecutive_skips
+
+    def has_overflow(self, params: Any) -> bool:
+        """Whether any gradient is not finite. Waits for the device, and changes nothing.
+
+        `params` holds Gluon Parameters, or the gradient arrays themselves.
+        """
+        return self._settings.enabled and not scan(_gradients(params)).all_finite()
+
+    def update_scale(self, overflow: bool) -> None:
+        """Advance the schedule by one step."""
+        self._advance(Outcome.OVERFLOW if overflow else Outcome.CLEAN)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and state, as plain numbers."""
+        return state_dicts.to_dict(self._settings, self._state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore a `state_dict` of ours, or of PyTorch's or PaddlePaddle's GradScaler."""
+        self._settings, self._state = state_dicts.from_dict(state_dict, self._settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._settings, self._state = state_dicts.from_dict(state, LossScaler()._settings)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in asdict(self._settings).items())
+        return f"<LossScaler at {self.loss_scale:g}: {settings}>"
+
+    def _advance(self, outcome: Outcome) -> None:
+        before, self._state = self._state, advance(self._settings, self._state, outcome)
+        if self._state.loss_scale != before.loss_scale:
+            scales = before.loss_scale, self._state.loss_scale
+            _log.info("step %d: loss scale %g -> %g", self.steps, *scales)
+
+    def _change(self, name: str, value: Any) -> None:
+        settings = replace(self._settings, **{name: value})
+        scale = settings.clamp(self._state.loss_scale)
+        if name == "init_scale":
+            scale = self._within_limits(name, value)
+        self._settings = settings
+        if scale != self._state.loss_scale:
+            self._state = self._state.at_scale(scale)
+
+    def _within_limits(self, name: str, value: Any) -> float:
+        scale: float = checked(name, value, *POSITIVE)
+        if self._settings.clamp(scale) != scale:
+            raise ValueError(
+                f"{name} must lie between min_scale ({self.min_scale:g}) and "
+                f"max_scale ({self.max_scale:g}), got {value!r}"
+            )
+        return scale
+
+
+def _gradients(params: Any) -> list[NDArray]:
+    if isinstance(params, (mx.gluon.Parameter, mx.nd.NDArray)):
+        params = [params]
+    arrays = []
+    for item in params.values() if hasattr(params, "values") else params:
+        if isinstance(item, mx.gluon.Parameter):
+            arrays += gradient_arrays(item)
+        elif isinstance(item, mx.nd.NDArray):
+            arrays.append(item)
+        else:
+            raise TypeError(f"expected Parameters or NDArrays, got {type(item).__name__}")
+    return arrays

@@ -1,0 +1,1 @@
+"""Trainers, Modules and optimizers under loss scaling."""

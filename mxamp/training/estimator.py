@@ -1,0 +1,55 @@
+"""Mixed precision for Gluon's Estimator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.dtypes import dtype_of
+from mxamp._mxnet.operators import call
+from mxamp.scaling.scaler import LossScaler
+from mxamp.training.loop import scale_loss
+from mxamp.training.wrapping import check_scaler, init_trainer
+
+from mxnet.gluon.contrib.estimator import BatchBegin, BatchEnd, TrainBegin
+
+
+class EstimatorHandler(TrainBegin, BatchBegin, BatchEnd):
+    """An event handler for `Estimator.fit` that wraps its Trainer and scales its loss.
+
+    Metrics and logs see the true loss. It works with any batch processor that runs its backward
+    pass on `estimator.loss`.
+    """
+
+    priority = -3000  # before the handler that steps
+
+    def __init__(self, scaler: LossScaler | None = None) -> None:
+        check_scaler(scaler)
+        self._scaler = scaler
+
+    def train_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        init_trainer(estimator.trainer, self._scaler)
+
+    def batch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        self.batch_end(estimator)  # the last batch may have ended in an exception
+        estimator.loss = _ScaledLoss(estimator.loss, estimator.trainer)
+
+    def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(estimator.loss, _ScaledLoss):
+            estimator.loss = estimator.loss.plain
+
+
+class _ScaledLoss:
+    """Has the value of the loss, and the gradient of the scaled loss."""
+
+    def __init__(self, plain: Any, trainer: Any) -> None:
+        self.plain, self._trainer = plain, trainer
+
+    def __call__(self, *args: Any) -> NDArray:
+        loss = self.plain(*args)
+        if not mx.autograd.is_recording():
+            return loss
+        with scale_loss(loss, self._trainer) as scaled:
+            scale = self._trainer._current_round().scale
+        wide = call("Cast", loss, dtype=dtype_of(scaled))
+        return call("_contrib_gradientmultiplier", wide, scalar=scale)

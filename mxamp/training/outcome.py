@@ -1,0 +1,72 @@
+"""The end of a step: telling the scaler, the log and the caller what happened."""
+
+from __future__ import annotations
+
+import logging
+from typing import NamedTuple
+
+from mxamp.errors import DivergenceError
+from mxamp.scaling.scaler import LossScaler
+from mxamp.scaling.schedule import Outcome
+
+_log = logging.getLogger("mxamp")
+
+
+class StepResult(NamedTuple):
+    """What one step did."""
+
+    applied: bool
+    loss_scale: float  # the scale that this step used
+    reason: str | None  # why it was skipped: "gradient" or "loss"
+    non_finite: tuple[str, ...]  # the parameters whose gradients were not finite
+
+
+def verdict(scale: float, loss_is_bad: bool, non_finite: tuple[str, ...]) -> StepResult:
+    reason = "loss" if loss_is_bad else "gradient" if non_finite else None
+    return StepResult(reason is None, scale, reason, non_finite)
+
+
+def record(scaler: LossScaler, result: StepResult, was_scaled: bool, retry: bool = False) -> None:
+    if result.applied:
+        scaler._advance(Outcome.CLEAN if was_scaled else Outcome.APPLIED)
+        return
+    _log.info("step %d skipped: %s", scaler.steps + 1, _cause(result))
+    # If the scale has come down since this step took it, that overflow is already answered.
+    if result.reason == "gradient" and was_scaled and scaler.loss_scale >= result.loss_scale:
+        scaler._advance(Outcome.RETRY if retry else Outcome.OVERFLOW)
+    else:
+        scaler._advance(Outcome.SKIPPED)
+
+
+def raise_if_diverged(scaler: LossScaler, result: StepResult) -> None:
+    limit = scaler.max_consecutive_skips
+    if result.applied or limit is None or scaler.consecutive_skips < limit:
+        return
+    if result.reason == "loss":
+        advice = (
+            "No loss scale can help. Check the data for NaNs, lower the learning rate, or keep "
+            "the layer whose output overflows in float32 (mxamp.audit finds it) or use bfloat16."
+        )
+    elif result.loss_scale > 1:
+        advice = (
+            "Try a lower init_scale, with dynamic=True and less hysteresis and tolerance, "
+            "or a higher max_consecutive_skips."
+        )
+    else:
+        advice = (
+            "The scale is not the cause. Try a lower learning rate, and look for a root, logarithm "
+            "or division at zero, whose gradient is infinite."
+        )
+    raise DivergenceError(
+        f"{scaler.consecutive_skips} steps in a row were skipped, the last because "
+        f"{_cause(result)}. The weights are those of the last good step. {advice}"
+    )
+
+
+def _cause(result: StepResult) -> str:
+    names = ", ".join(result.non_finite[:8])
+    if len(result.non_finite) > 8:
+        names += f" and {len(result.non_finite) - 8} more"
+    if result.reason == "loss":
+        return "the loss is not finite" + (f" (nor are the gradients of {names})" if names else "")
+    return f"the gradients of {names} are not finite at loss scale {result.loss_scale:g}"

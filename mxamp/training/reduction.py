@@ -1,0 +1,120 @@
+"""Summing gradients over devices and workers, always before they are checked."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import assign, classic, converted, dense, is_sparse
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._mxnet.operators import call
+from mxamp.errors import AmpError
+
+import numpy
+
+
+def refuse_unsafe(
+    kvstore: Any, update_on_kvstore: bool | None, compression: Any, optimizer: Any
+) -> None:
+    if "async" in _kind(kvstore):
+        raise AmpError(
+            "a dist_async kvstore applies each gradient before anyone can check it. Use dist_sync."
+        )
+    if update_on_kvstore:
+        raise AmpError(
+            "update_on_kvstore=True applies an overflowed gradient before anyone can check it. "
+            "Leave it unset, or pass False."
+        )
+    if compression and compression.get("type", "2bit") != "none":
+        raise AmpError(
+            "2-bit gradient compression turns infinities and NaNs into finite values, and keeps "
+            "them in its residual. Remove compression_params; float16 already halves the traffic."
+        )
+    if any(cls.__name__ == "DistributedOptimizer" for cls in type(optimizer).__mro__):
+        raise AmpError(
+            "Horovod's DistributedOptimizer sums gradients inside the update, after the check, so "
+            "workers would fall out of step. Use hvd.DistributedTrainer with a plain optimizer."
+        )
+
+
+def create_kvstore(kvstore: Any, device_count: int) -> Any:
+    if not isinstance(kvstore, str):
+        return kvstore
+    is_local = kvstore.lower().startswith(("local", "device", "nccl"))
+    return None if is_local and device_count == 1 else mx.kv.create(kvstore)
+
+
+def is_distributed(kvstore: Any) -> bool:
+    return kvstore is not None and ("dist" in kvstore.type or kvstore.num_workers > 1)
+
+
+def share_weights(kvstore: Any, items: Sequence[tuple[Any, list[NDArray], bool]]) -> None:
+    """Give every device the first one's weights. An item is (key, weights, is sparse)."""
+    for key, weights, sparse_grad in items:
+        if sparse_grad or _needs_stand_in(weights[0]):
+            stand_ins = [_stand_in(weight) for weight in weights]
+            kvstore.broadcast(key, stand_ins[0], stand_ins)
+            _write_back(stand_ins, weights)
+        else:
+            kvstore.broadcast(key, weights[0], weights)
+    # Otherwise a worker's first push can overtake its pull, and its weights become the gradients.
+    mx.nd.waitall()
+
+
+def reduce_gradient(kvstore: Any, key: Any, grads: list[NDArray], priority: int) -> None:
+    if is_sparse(grads[0]) and not is_distributed(kvstore):
+        on_first = [grad.as_in_context(grads[0].context) for grad in grads]
+        total = call("add_n", *on_first, num_args=len(grads))
+        for grad in grads:
+            assign(grad, total)
+    elif _needs_stand_in(grads[0]):
+        stand_ins = [_stand_in(grad) for grad in grads]
+        kvstore.pushpull(key, stand_ins, priority=priority)
+        _write_back(stand_ins, grads)
+    else:
+        kvstore.pushpull(key, grads, priority=priority)
+
+
+class Ballot:
+    """Flags that every worker raises or not, and that all then see alike."""
+
+    def __init__(self, kvstore: Any, key: Any, size: int) -> None:
+        self._kvstore, self._key = kvstore, key
+        if kvstore is not None:
+            flags = mx.nd.zeros(size)
+            share_weights(kvstore, [(key, [flags], False)])
+
+    def any(self, flags: numpy.ndarray, process_set: Any = None) -> numpy.ndarray:
+        votes = mx.nd.array(flags, mx.cpu(), FLOAT32)
+        if self._kvstore is not None:
+            self._kvstore.pushpull(self._key, [votes])
+        else:
+            options = {} if process_set is None else {"process_set": process_set}
+            horovod().allreduce_(votes, average=False, name=self._key, **options)
+        return votes.asnumpy() > 0
+
+
+def horovod() -> Any:
+    """Horovod's MXNet module, if the program has imported it."""
+    return sys.modules.get("horovod.mxnet")
+
+
+def _kind(kvstore: Any) -> str:
+    return "" if kvstore is None else kvstore if isinstance(kvstore, str) else kvstore.type
+
+
+def _needs_stand_in(array: NDArray) -> bool:
+    # A server sums sparse arrays only together with an update, and truncates bfloat16 sums.
+    return is_sparse(array) or dtype_of(array) == "bfloat16"
+
+
+def _stand_in(array: NDArray) -> NDArray:
+    dtype = dtype_of(array)
+    return converted(dense(array), FLOAT32 if dtype == "bfloat16" else dtype)
+
+
+def _write_back(stand_ins: list[NDArray], arrays: list[NDArray]) -> None:
+    for stand_in, array in zip(stand_ins, arrays):
+        assign(classic(array), converted(stand_in, dtype_of(array)))

@@ -1,0 +1,162 @@
+"""Saving and loading a Trainer's state. A load checks everything before it changes anything."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mxamp._files import PathLike, atomic_path
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import converted, dense, save_arrays
+from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, name_of
+from mxamp._mxnet.gluon import parameters_by_path, stored_arrays
+from mxamp._mxnet.optimizers import move_counts
+from mxamp.errors import AmpError, ModelFileError
+from mxamp.training import state_file
+from mxamp.training.stock_states import copied_to, split_state
+from mxamp.training.updater import MasterUpdater
+
+
+def save_states(trainer: Any, path: PathLike) -> None:
+    updater = trainer._updaters[0] if trainer._updaters else MasterUpdater(trainer.optimizer)
+    masters = {index: _float32_value(trainer, index) for index in updater.masters}
+    content = {
+        "parameters": [(param.name, param.shape) for param in trainer._params],
+        "optimizer": trainer.optimizer,
+        "states": updater.states,
+        "masters": masters,
+        "scaler": trainer.loss_scaler.state_dict(),
+    }
+    state_file.write(path, content)
+
+
+def load_states(trainer: Any, path: PathLike) -> None:
+    content, is_ours = state_file.read(path)
+    try:
+        if is_ours:
+            _load_ours(trainer, content)
+        elif isinstance(content, dict):
+            adopt_stock_states(trainer, trainer.optimizer, content)
+        elif isinstance(content, tuple) and [type(part) for part in content[:1]] == [dict]:
+            adopt_stock_states(trainer, content[-1], content[0])
+        else:
+            raise ValueError("it holds no optimizer states")
+    except ValueError as error:
+        raise ModelFileError(f"{os.fspath(path)} does not fit this Trainer: {error}") from error
+
+
+def adopt_stock_states(trainer: Any, optimizer: Any, saved: dict[Any, Any]) -> None:
+    """Install states that are laid out as MXNet's own Updater has them."""
+    if not isinstance(optimizer, mx.optimizer.Optimizer):
+        raise ValueError("it holds no optimizer")
+    states, masters = {}, {}
+    for index, state in saved.items():
+        if index not in range(len(trainer._params)):
+            raise ValueError(f"it has a state {index!r} for {len(trainer._params)} parameters")
+        param = trainer._params[index]
+        if not stored_arrays(param):
+            raise ValueError(f"{param.name} has no shape yet; load the parameters first")
+        try:
+            states[index], master = split_state(optimizer, index, state, param.shape)
+        except ValueError as error:
+            raise ValueError(f"{param.name}: {error}") from None
+        if master is not None:
+            masters[index] = master
+    _install(trainer, optimizer, states, masters, {})
+
+
+def save_float32(block: Any, trainer: Any, path: PathLike) -> None:
+    """Write the parameters of `block` at full precision, for a plain `load_parameters`.
+
+    A low-precision parameter is written as its master weight in `trainer` (or a list of them).
+    """
+    trainers = trainer if isinstance(trainer, (list, tuple)) else [trainer]
+    if not isinstance(block, mx.gluon.Block):
+        raise TypeError(f"save_float32 takes a Gluon Block first, got {type(block).__name__}")
+    for each in trainers:
+        if not isinstance(each, mx.gluon.Trainer):
+            raise TypeError(f"save_float32 takes a gluon.Trainer, got {type(each).__name__}")
+        if not all(isinstance(updater, MasterUpdater) for updater in each._updaters):
+            raise AmpError("save_float32() was called before init_trainer() for this Trainer")
+    owners = {id(p): (each, i) for each in trainers for i, p in enumerate(each._params)}
+    arrays = {}
+    for name, param in parameters_by_path(block).items():
+        value = param._reduce() if name_of(param.dtype) not in LOW else param.list_data()[0]
+        if dtype_of(value) in LOW:
+            owner = owners.get(id(param))
+            value = _float32_value(*owner) if owner else converted(dense(value), FLOAT32)
+        arrays[name] = value
+    with atomic_path(path) as scratch:
+        save_arrays(scratch, arrays)
+
+
+def _float32_value(trainer: Any, index: int) -> NDArray:
+    updater, weights = trainer._updaters[0], stored_arrays(trainer._params[index])
+    if not weights:
+        return updater.masters[index]
+    if index in updater.masters and dtype_of(weights[0]) in LOW:
+        return updater.current_master(index, weights[0])
+    return converted(dense(weights[0]), FLOAT32)
+
+
+def _load_ours(trainer: Any, content: dict[str, Any]) -> None:
+    place = _match(content["parameters"], trainer._params)
+    copy.copy(trainer.loss_scaler).load_state_dict(content["scaler"])
+    states, masters = (
+        {place[index]: value for index, value in content[part].items()}
+        for part in ("states", "masters")
+    )
+    _install(trainer, content["optimizer"], states, masters, place)
+    trainer.loss_scaler.load_state_dict(content["scaler"])
+    trainer._scaler_is_default = False
+
+
+def _match(saved: list[tuple[str, Any]], params: Sequence[Any]) -> dict[int, int]:
+    """For each saved parameter, its place among `params`."""
+    if len(saved) != len(params):
+        raise ValueError(f"it is for {len(saved)} parameters, and here are {len(params)}")
+    # Gluon numbers layers as they are made and sorts by name, so dense9, dense10 of one run
+    # come in another order than dense0, dense1 of the next. Counting order is the same in both.
+    lists = [[name for name, _ in saved], [param.name for param in params]]
+    orders = [sorted(range(len(names)), key=lambda i: _counting_key(names[i])) for names in lists]
+    stems = [[_counting_key(names[i])[::2] for i in order] for names, order in zip(lists, orders)]
+    place = dict(zip(*orders)) if stems[0] == stems[1] else {i: i for i in range(len(saved))}
+    for index, (name, shape) in enumerate(saved):
+        param = params[place[index]]
+        if not _may_equal(shape, param.shape):
+            raise ValueError(f"its {name} has shape {shape}, and {param.name} has {param.shape}")
+    return place
+
+
+def _counting_key(name: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _may_equal(a: tuple[int, ...] | None, b: tuple[int, ...] | None) -> bool:
+    """A deferred parameter has extents of 0 or -1."""
+    if a is None or b is None:
+        return True
+    return len(a) == len(b) and all(x == y or min(x, y) <= 0 for x, y in zip(a, b))
+
+
+def _install(
+    trainer: Any,
+    optimizer: Any,
+    states: dict[int, Any],
+    masters: dict[int, NDArray],
+    place: dict[int, int],
+) -> None:
+    contexts, updaters = trainer._contexts or [], []
+    for ctx in contexts:
+        updaters.append(MasterUpdater(optimizer))
+        updaters[-1].restore(
+            {index: copied_to(state, ctx) for index, state in states.items()},
+            {index: copied_to(dense(master), ctx) for index, master in masters.items()},
+        )
+    if contexts:
+        move_counts(optimizer, place, contexts)
+    optimizer.param_dict = dict(enumerate(trainer._params))
+    trainer._optimizer, trainer._updaters = optimizer, updaters
