@@ -1,11 +1,8 @@
-import fcntl
 import json
 import os
 import pty
-import struct
 import subprocess
 import sys
-import termios
 import textwrap
 
 import mxamp
@@ -86,7 +83,6 @@ def test_an_error_is_one_line(model, capfd, words, cause):
 
 def test_a_terminal_gets_a_progress_bar(model):
     ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     command = [
         sys.executable,
         *["-m", "mxamp", "convert", "model", "-o", "out", "--data", "model.npy", "--json"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from mxamp.migration.comparison import Comparison
 from mxamp.migration.conversion import Converter
 from mxamp.migration.effects import MAX_RUNS, Effect, measure_effects
 from mxamp.migration.gradients import measure_gradients, scale_advice
-from mxamp.migration.messages import count, some
+from mxamp.migration.messages import some
 from mxamp.migration.profile import measure_ranges
 from mxamp.migration.progress import Progress, progress_bar
 from mxamp.migration.recording import recorded_trace
@@ -120,17 +121,7 @@ def _add_layers(
     rows.sort(key=harm, reverse=True)
     worst = max(each["error"] for each in outputs)
     culprits = [row["name"] for row in rows if row["effect"] > tolerance]
-    if worst <= tolerance:
-        verdict = f"Safe in {dtype} on this data: the worst output error is {error_text(worst)}, "
-        verdict += f"within the tolerance of {tolerance:g}."
-    else:
-        verdict = f"Not safe in {dtype} as it is: the worst output error is {error_text(worst)}, "
-        verdict += f"over the tolerance of {tolerance:g}. "
-        verdict += (
-            f"Too much by itself: {some(culprits)}."
-            if culprits
-            else f"No layer is to blame alone; it adds up over {count(len(layers), 'layer')}."
-        )
+    verdict = _verdict(dtype, worst, tolerance, culprits)
     report.update(passed=worst <= tolerance, verdict=verdict, worst_error=worst, outputs=outputs)
     report["layers"] = rows
     report["notes"] += comparison.notes() + [
@@ -138,6 +129,18 @@ def _add_layers(
         for row in rows
         if row["overflowing_parameters"] and row["precision"] == "float32"
     ]
+
+
+def _verdict(dtype: str, worst: float, tolerance: float, culprits: list[str]) -> str:
+    error = f"the worst output error is {error_text(worst)}"
+    if worst <= tolerance:
+        return f"Safe in {dtype} on this data: {error}, within the tolerance of {tolerance:g}."
+    if math.isfinite(worst):
+        harm = f"{error}, over the tolerance of {tolerance:g}"
+    else:
+        harm = "an output is no longer finite"
+    blame = f"The cause is {some(culprits)}." if culprits else "It adds up over many layers."
+    return f"Not safe in {dtype} as it is: {harm}. {blame}"
 
 
 def _add_gradients(

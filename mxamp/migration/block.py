@@ -24,7 +24,7 @@ from mxamp.migration.checkpoint import (
 from mxamp.migration.emulation import emulated, for_cpu, has_low_values
 from mxamp.migration.labels import label_shapes
 from mxamp.migration.messages import count, mxnet_cause, some
-from mxamp.migration.rewriting import copied, fully_typed, with_dtypes
+from mxamp.migration.rewriting import copied, declare_dtypes, with_dtypes
 from mxamp.migration.running import Program, semantics, shape_error, shapes_of
 
 
@@ -33,7 +33,7 @@ def load_model(
 ) -> Any:
     """A Gluon block from a legacy or converted checkpoint, on `ctx` or the current context.
 
-    It takes the data inputs, in the order of its `input_names`, and no labels. On a CPU a
+    It takes the data inputs, in the order of its `input_names`, and needs no labels. On a CPU a
     float16 graph is computed in float32 and rounded wherever a GPU would hold float16.
     A file that is missing, damaged or another model's raises `ModelFileError`.
     """
@@ -84,14 +84,15 @@ class ModelBlock(mx.gluon.SymbolBlock):
 
     def forward(self, x: Any, *args: Any) -> Any:
         flat, _ = containers.flatten([x, *args])
-        if len(flat) != len(self.input_names):
+        names = self.input_names + self.label_names  # labels that an output reads may follow
+        if len(flat) not in (len(self.input_names), len(names)):
             raise TypeError(
                 f"the model takes {count(len(self.input_names), 'input')} "
                 f"({some(self.input_names, 8)}), got {len(flat)}"
             )
         if isinstance(flat[0], mx.sym.Symbol):
-            return self._compose(flat)
-        inputs = dict(zip(self.input_names, flat))
+            return self._compose(dict(zip(names, flat)))
+        inputs = dict(zip(names, flat))
         with mx.util.np_shape(self.numpy_shapes or mx.util.is_np_shape()):
             labels = self._prepare(inputs)
             if not self._is_low:
@@ -126,7 +127,8 @@ class ModelBlock(mx.gluon.SymbolBlock):
                 replace_symbol(self, graph.to_symbol())
                 forget_graph(self)
             self.older_reading = None
-            self._label_shapes[key] = label_shapes(graph, self.label_names, shapes)
+            absent = [name for name in self.label_names if name not in inputs]
+            self._label_shapes[key] = label_shapes(graph, absent, shapes)
         ctx = next(iter(inputs.values())).context
         return {name: mx.nd.zeros(shape, ctx) for name, shape in self._label_shapes[key].items()}
 
@@ -152,14 +154,14 @@ class ModelBlock(mx.gluon.SymbolBlock):
         outputs = program(values)
         return [converted(each, FLOAT32) if dtype_of(each) in LOW else each for each in outputs]
 
-    def _compose(self, inputs: list[Symbol]) -> Any:
+    def _compose(self, inputs: dict[str, Symbol]) -> Any:
         """As part of a hybridized parent, whose graph must run where the parameters live."""
         graph = self._graph()
         devices = {ctx.device_type for p in self.params.values() for ctx in p.list_ctx()}
         if self._is_low and "gpu" not in devices:
             graph = emulated(graph, set(self.params.keys()))
         used = {node.name for node in graph.variables}
-        given = {name: each for name, each in zip(self.input_names, inputs) if name in used}
+        given = {name: each for name, each in inputs.items() if name in used}
         outputs = list(graph.to_symbol()(**given))
         if mx.util.is_np_array():
             outputs = [each.as_np_ndarray() for each in outputs]
@@ -179,4 +181,4 @@ def model_of_block(block: Any, trace: containers.Trace, constants: dict[str, NDA
                 raise ValueError(
                     f"{name} has no value yet; initialise the block and call it once first"
                 ) from error
-    return Model(fully_typed(declaring(graph, params)), params, mx.util.is_np_shape())
+    return Model(declare_dtypes(declaring(graph, params)), params, mx.util.is_np_shape())

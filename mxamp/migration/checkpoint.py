@@ -24,7 +24,7 @@ from mxamp.migration.labels import is_label, without_loss_layers
 from mxamp.migration.layers import parameter_names
 from mxamp.migration.messages import count, some
 from mxamp.migration.params_file import read_params
-from mxamp.migration.rewriting import fully_typed, with_dtypes
+from mxamp.migration.rewriting import declare_dtypes, with_dtypes
 from mxamp.migration.running import semantics
 
 
@@ -133,12 +133,12 @@ def read_model(symbol_path: Path, params_path: Path) -> Model:
         if unused := [name for name in arrays if name not in params]:
             notes.append(f"Left out {count(len(unused), 'unused parameter')}: {some(unused)}.")
         try:
-            graph = fully_typed(declaring(graph, params))
+            graph = declare_dtypes(declaring(graph, params))
         except ValueError:
             # MXNet's own converter leaves such files: saving removes the casts it put in.
             params = {name: _widened_array(array) for name, array in params.items()}
             try:
-                graph = fully_typed(declaring(widened(graph, {})[0], params))
+                graph = declare_dtypes(declaring(widened(graph, {})[0], params))
             except ValueError as error:
                 raise ModelFileError(f"{params_path} is not for {symbol_path}: {error}") from error
             notes.append("The graph lacks casts between its dtypes, so it is read as float32.")

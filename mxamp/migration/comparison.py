@@ -134,9 +134,8 @@ class Comparison:
         axis = _class_axis(self._heads[place].node, self._original[0][place].shape)
         if axis is None:
             return None
-        same = [
-            a[place].argmax(axis) == b[place].argmax(axis) for a, b in zip(self._original, runs)
-        ]
+        pairs = ((a[place], b[place]) for a, b in zip(self._original, runs))
+        same = [(a.argmax(axis) == b.argmax(axis)) & ~numpy.isnan(b).any(axis) for a, b in pairs]
         return float(numpy.concatenate([each.reshape(-1) for each in same]).mean())
 
     def _agreement(self, runs: Runs, cuts: list[selections.Cut]) -> float | None:

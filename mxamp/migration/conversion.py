@@ -20,7 +20,7 @@ from mxamp.casting.policy import Policy
 from mxamp.migration.layers import find_layers
 from mxamp.migration.messages import suggestion
 from mxamp.migration.ranges import FORMATS
-from mxamp.migration.rewriting import fully_typed, rewritten
+from mxamp.migration.rewriting import declare_dtypes, rewritten
 from mxamp.migration.running import to_numpy
 
 import numpy
@@ -67,7 +67,9 @@ class Converter:
         }
         self._known = {node.name for node in graph.all_nodes()}
         wide, _ = widened(_without_added_casts(graph), self._given)
-        self.plain = _without_idle_casts(fully_typed(wide))
+        if not all(node.declared_dtype for node in wide.variables):
+            declare_dtypes(wide)
+        self.plain = _without_idle_casts(wide)
         self._known.update(node.name for node in self.plain.all_nodes())
         self.layers = find_layers(self.plain, self._given, policy)
         self._sparse = {name for name, array in self._values.items() if is_sparse(array)}

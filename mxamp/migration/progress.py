@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,7 +28,8 @@ def progress_bar(enabled: bool, steps: int) -> Iterator[Progress]:
     from tqdm import tqdm  # only here, to keep `import mxamp` quick
 
     layout = "{desc:<28} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}]"
-    with tqdm(
-        total=steps, disable=None if enabled else True, leave=False, bar_format=layout
-    ) as bar:
+    # Left to itself, tqdm draws nothing on a terminal that reports no size.
+    size = {"ncols": min(shutil.get_terminal_size().columns or 80, 100) - 1, "nrows": 20}
+    options: dict[str, Any] = {"disable": None if enabled else True, "leave": False, **size}
+    with tqdm(total=steps, bar_format=layout, **options) as bar:
         yield Progress(bar)

@@ -37,32 +37,40 @@ def with_dtypes(graph: Graph, dtypes: Mapping[str, str]) -> Graph:
     graph = copied(graph)
     for node in graph.variables:
         if node.name in dtypes:
-            node.attrs = typed_variable(node, dtypes[node.name]).attrs
+            _declare(node, dtypes[node.name])
     return graph
 
 
-def fully_typed(graph: Graph) -> Graph:
-    """A copy in which every variable declares a dtype. Several operators insist on knowing it.
+def declare_dtypes(graph: Graph) -> Graph:
+    """Give each variable a dtype, in place, since several operators insist on knowing it.
 
     Those that declare none are float32 if that fits, or else what the parameters are.
     """
-    graph = with_dtypes(graph, dict.fromkeys(_untyped_lengths(graph), "int32"))
-    untyped = [node.name for node in graph.variables if not node.declared_dtype]
-    declared = (node.declared_dtype or FLOAT32 for node in graph.variables)
-    guesses = [dict.fromkeys(untyped, dtype) for dtype in dict.fromkeys([FLOAT32, *declared])]
+    for node in _untyped_lengths(graph):
+        _declare(node, "int32")
+    untyped = [node for node in graph.variables if not node.declared_dtype]
+    declared = [node.declared_dtype for node in graph.variables if node.declared_dtype]
     errors = []
-    for guess in (*guesses, {}):
+    for guess in dict.fromkeys([FLOAT32, *declared, None]):
+        for node in untyped:
+            _declare(node, guess)
         try:
-            types = with_dtypes(graph, guess).infer_types()
+            types = graph.infer_types()
         except mx.MXNetError as error:
             errors.append(error)
         else:
-            found = {node.name: dtype for (node, _), dtype in types.items() if node.is_variable}
-            return with_dtypes(graph, found)
+            for node in untyped:
+                _declare(node, types[Entry(node)])
+            return graph
     raise ValueError(f"the dtypes in the model do not agree: {mxnet_cause(errors[0])}")
 
 
-def _untyped_lengths(graph: Graph) -> list[str]:
+def _declare(node: Node, dtype: str | None) -> None:
+    attrs = {key: value for key, value in node.attrs.items() if key != "__dtype__"}
+    node.attrs = typed_variable(node, dtype).attrs if dtype else attrs
+
+
+def _untyped_lengths(graph: Graph) -> list[Node]:
     """A masked softmax needs integer lengths, and says so only when it runs."""
     lengths: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -70,4 +78,4 @@ def _untyped_lengths(graph: Graph) -> list[str]:
             lengths.update(entry.node for entry in node.inputs[1:])
         elif node in lengths and node.inputs and "dtype" not in node.attrs:
             lengths.add(node.inputs[0].node)
-    return [node.name for node in graph.variables if node in lengths and not node.declared_dtype]
+    return [node for node in graph.variables if node in lengths and not node.declared_dtype]

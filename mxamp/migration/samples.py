@@ -7,6 +7,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +68,9 @@ def prepare_samples(model: Model, data: Any, shapes: Any, split: bool = True) ->
         model, parts = _fitted(model, arrays, split)
         batches += [_on_cpu(model, part) for part in parts]
         count += sum(len(part[model.inputs[0]]) for part in parts)
+    if zeroed := [name for name in model.read_labels if name not in given]:
+        note = f"An output reads {some(zeroed)}, which got zeros; --data NAME=FILE gives values."
+        model = replace(model, notes=(*model.notes, note))
     return Samples(model, batches, count, random, files)
 
 

@@ -178,6 +178,22 @@ def test_a_converted_block_can_be_exported_copied_and_nested(tmp_path, dtype):
     assert "_mxamp_round" not in Path(written(tmp_path / "m")[0]).read_text()
 
 
+@pytest.mark.parametrize("narrow", [False, True])
+def test_a_converted_symbol_runs_on_a_cpu_under_init(narrow):
+    symbol, weights = small_cnn()
+    new, args, aux = convert_model(
+        symbol, *split_params(symbol, weights), cast_optional_params=narrow
+    )
+    data = normal(2, 3, 8, 8)
+    expected = forward(symbol, weights, data=data)
+    mxamp.init()
+    module = mx.mod.Module(new)
+    module.bind([("data", data.shape)], for_training=False)
+    module.set_params(args, aux)
+    module.forward(mx.io.DataBatch([mx.nd.array(data)]))
+    assert 0 < relative_error([each.asnumpy() for each in module.get_outputs()], expected) < 0.003
+
+
 def test_a_graph_with_accented_names_can_be_cast():
     symbol = mx.sym.FullyConnected(mx.sym.var("entrée"), num_hidden=2, name="卷积")
     assert convert_symbol(symbol).list_inputs() == ["entrée", "卷积_weight", "卷积_bias"]
@@ -304,6 +320,17 @@ def test_labels_need_nothing(tmp_path, head):
         )
         < 0.003
     )
+
+
+def test_a_label_that_an_output_reads_can_be_given(tmp_path):
+    symbol, weights = mlp(1)
+    files = save(tmp_path, symbol + mx.sym.var("label"), weights)
+    data, label = normal(4, 32), normal(4, 32, seed=1)
+    assert "got zeros" in migrate(*files[:2], tmp_path / "out", data=data)["notes"][0]
+    assert not migrate(*files[:2], tmp_path / "out", data={"data": data, "label": label})["notes"]
+    for paths in (files[:2], written(tmp_path / "out")):
+        net, x = load_model(*paths), mx.nd.array(data)
+        assert np.allclose((net(x, mx.nd.array(label)) - net(x)).asnumpy(), label, atol=1e-5)
 
 
 def test_a_loaded_float32_model_can_be_fine_tuned(tmp_path):

@@ -221,6 +221,26 @@ def test_a_broken_detector_is_still_caught(tmp_path):
     assert "fc0" in kept(convert(save(tmp_path, symbol, weights, data=normal(4, 600) * 10)))
 
 
+def test_layers_after_region_proposals(tmp_path):
+    features = mx.sym.Convolution(
+        mx.sym.var("data"), kernel=(16, 16), stride=(16, 16), num_filter=8
+    )
+    scores, deltas = (mx.sym.Convolution(features, kernel=(1, 1), num_filter=n) for n in (2, 4))
+    anchors = {"scales": (2,), "ratios": (1,), "rpn_post_nms_top_n": 20, "rpn_min_size": 2}
+    regions = mx.sym.contrib.Proposal(
+        mx.sym.softmax(scores, axis=1), deltas / 4, mx.sym.var("im_info"), name="rois", **anchors
+    )
+    pooled = mx.sym.ROIPooling(features, regions, pooled_size=(2, 2), spatial_scale=1 / 16)
+    symbol = mx.sym.Group([regions, mx.sym.FullyConnected(pooled, num_hidden=3, name="head")])
+    weights = cases.random_weights(symbol, data=(1, 3, 128, 128), im_info=(1, 3))
+    weights["head_weight"] *= 1e-7
+    weights["head_bias"] *= 0
+    data = {"data": normal(3, 3, 128, 128), "im_info": np.tile([128, 128, 1], (3, 1))}
+    report = convert(save(tmp_path, symbol, weights), data=data)
+    assert report["passed"] and kept(report) == {"head": "underflow"}
+    assert report["outputs"][0]["selection_agreement"] > 0.9
+
+
 def test_class_numbers_and_what_follows_them(tmp_path):
     symbol, weights = mlp(2)
     picked = mx.sym.one_hot(mx.sym.argmax(symbol, axis=1, name="best"), depth=32)
