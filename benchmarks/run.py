@@ -37,6 +37,11 @@ STEPS = {
     "embedding-sparse": (lambda: Problem(workloads.embedding(), row_share=0.01), ["pytorch"]),
     "resnet50-x10": (lambda: Problem(workloads.resnet50() * 10), ["pytorch"]),
 }
+NOTES = {
+    "gb_per_s": "at {:.1f} GB/s",
+    "peak_mb": "{:.0f} MB peak",
+    "temporary_mb": "{:.2f} MB of temporaries",
+}
 MODELS = ["mlp", "resnet18"]
 # (workload, figure, numerator, denominator, at least, at most)
 TARGETS = [
@@ -67,6 +72,9 @@ def time_step(name: str, repeats: int) -> dict:
     contenders = {each: CONTENDERS[each](problem) for each in ["mxamp", *peers]}
     results = alternate({**contenders, "limit": Bandwidth()}, repeats)
     check_agreement({each: stepper.change() for each, stepper in contenders.items()}, 1e-3)
+    for each, stepper in contenders.items():
+        if isinstance(stepper, Gluon):
+            results[each]["temporary_mb"] = stepper.temporary_mb()
     limit = results["limit"]
     limit["gb_per_s"] = Bandwidth.BYTES / limit["ms"] / 1e6
     for figure in ("ms", "low", "high"):
@@ -88,11 +96,7 @@ def time_training(model: str, repeats: int) -> dict:
 def print_rows(workload: str, results: dict) -> None:
     for name, row in results.items():
         spread = f"({row['low']:.1f} to {row['high']:.1f})"
-        note = f"{row['new_mb']:.1f} MB newly touched"
-        if "gb_per_s" in row:
-            note = f"at {row['gb_per_s']:.1f} GB/s"
-        elif "peak_mb" in row:
-            note = f"{row['peak_mb']:.0f} MB peak"
+        note = "".join(text.format(row[key]) for key, text in NOTES.items() if key in row)
         ratio = row["ms"] / results["mxamp"]["ms"]
         print(
             f"{workload:18}{name:9}{row['ms']:8.1f} ms {spread:20}{ratio:6.2f}x  {note}", flush=True

@@ -1,5 +1,6 @@
 """One optimizer step with its overflow check: by mxamp, by MXNet's own AMP and by PyTorch."""
 
+import json
 import os
 from typing import Any, NamedTuple
 
@@ -73,6 +74,17 @@ class Gluon:
     def step(self) -> None:
         self.trainer.step(1)
         mx.nd.waitall()
+
+    def temporary_mb(self) -> float:
+        """The most that MXNet has allocated during one step, by its own memory profiler."""
+        self.prepare()
+        mx.profiler.set_config(profile_memory=True, aggregate_stats=True, filename=os.devnull)
+        mx.profiler.set_state("run")
+        self.step()
+        mx.profiler.set_state("stop")
+        report = json.loads(mx.profiler.dumps(reset=True, format="json"))
+        devices = report["Memory"].get("Device Storage", {}).values()
+        return sum(device["Max"] - device["Min"] for device in devices) / 1000
 
     def change(self) -> np.ndarray:
         return change_of(self.problem, [p.data().asnumpy() for p in self.params[-20:]])

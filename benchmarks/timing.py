@@ -1,6 +1,5 @@
 """Timing contenders in turn, so that a change in the machine's load hits all of them alike."""
 
-import resource
 import time
 from typing import Protocol
 
@@ -16,26 +15,17 @@ class Contender(Protocol):
 
 
 def alternate(contenders: dict[str, Contender], repeats: int) -> dict[str, dict[str, float]]:
-    """Median and quartiles in milliseconds, and memory newly touched in a step, after warm-up."""
-    samples: dict[str, list[tuple[float, int]]] = {name: [] for name in contenders}
+    """Median and quartiles in milliseconds, after warm-up."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats + 2):
         for name, contender in contenders.items():
             contender.prepare()
             time.sleep(0.02)  # lets the last contender's OpenMP threads stop spinning
-            faults, start = page_faults(), time.perf_counter()
+            start = time.perf_counter()
             contender.step()
-            samples[name].append((time.perf_counter() - start, page_faults() - faults))
-    results = {}
-    for name, pairs in samples.items():
-        seconds, faults = np.transpose(pairs[2:])
-        low, median, high = np.percentile(seconds * 1000, [25, 50, 75])
-        new_mb = np.median(faults) * resource.getpagesize() / 1e6
-        results[name] = {"ms": median, "low": low, "high": high, "new_mb": new_mb}
-    return results
-
-
-def page_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            samples[name].append(time.perf_counter() - start)
+    quartiles = {name: np.percentile(s[2:], [25, 50, 75]) * 1000 for name, s in samples.items()}
+    return {name: dict(zip(("low", "ms", "high"), q)) for name, q in quartiles.items()}
 
 
 def check_agreement(changes: dict[str, np.ndarray], tolerance: float) -> None:

@@ -1,13 +1,14 @@
 """A character LSTM on Python's own documentation, in float32, float16 and bfloat16."""
 
 import argparse
+from functools import partial
 from pydoc_data.topics import topics
 
 import mxamp
 
 import mxnet as mx
 import numpy as np
-from mxnet import autograd, gluon
+from mxnet import gluon
 from tqdm import tqdm
 
 LENGTH, BATCH = 48, 32
@@ -36,10 +37,7 @@ def held_out_loss(dtype: str, steps: int) -> float:
         mxamp.init_trainer(trainer, None if mixed else mxamp.LossScaler(enabled=False))
         batches = np.random.RandomState(0).randint(len(training), size=(steps, BATCH))
         for chosen in tqdm(batches, dtype, unit="step"):
-            with autograd.record(), mxamp.scale_loss(loss_of(training[chosen]), trainer) as scaled:
-                scaled.backward()
-            mxamp.clip_grad_norm(trainer, 5.0 * BATCH)
-            trainer.step(BATCH)
+            mxamp.run_step(trainer, partial(loss_of, training[chosen]), BATCH)
         return loss_of(held_out).mean().asscalar() / np.log(2)
 
 

@@ -14,6 +14,8 @@ from mxamp._mxnet.operators import call
 from mxamp.kernels.interface import Coefficients, Kernels, Rule, Scan, Tensor, Update
 
 _MAX_ARRAYS = 200  # one more crashes multi_all_finite
+# On a CPU, multi_all_finite costs its largest array times the number of arrays, and then some.
+_MAX_GROUPED_ON_CPU = 2048
 
 
 class PortableKernels(Kernels):
@@ -59,24 +61,31 @@ class _Scan(Scan):
 
 def _finite_flags(arrays: Sequence[NDArray]) -> list[NDArray]:
     """For each device, one flag that is 1 if all the arrays there are finite."""
-    groups: dict[tuple[Context, str, int], list[NDArray]] = defaultdict(list)
+    flags: dict[Context, NDArray] = {}
+
+    def check(op: str, group: Sequence[NDArray], **attrs: int) -> None:
+        ctx = group[0].context
+        flags[ctx] = call(op, *group, out=flags.get(ctx), init_output=ctx not in flags, **attrs)
+
+    groups: dict[tuple[Context, str], list[NDArray]] = defaultdict(list)
     for values in map(stored_values, arrays):
         dtype, size, ctx = dtype_of(values), values.size, values.context
         if size == 0 or "float" not in dtype:
             continue
-        if dtype == "bfloat16":  # multi_all_finite rejects it
+        goes_alone = size > _MAX_GROUPED_ON_CPU and ctx.device_type != "gpu"
+        # Both operators reject bfloat16, and a CPU checks float16 faster by widening it first.
+        if dtype == "bfloat16" or (dtype == "float16" and goes_alone):
             values, dtype = converted(values, FLOAT32), FLOAT32
-        elif dtype == "float64":  # it would call 1e300 infinite; x - x is 0 or NaN
+        elif dtype == "float64":  # they would call 1e300 infinite; x - x is 0 or NaN
             values = call("elemwise_sub", values, values)
-        # On a CPU a call costs its largest array times their number, so like sizes go together.
-        size_class = 0 if ctx.device_type == "gpu" else size.bit_length()
-        groups[ctx, dtype, size_class].append(values)
-    flags: dict[Context, NDArray] = {}
-    for (ctx, _, _), group in groups.items():
+        if goes_alone:
+            check("all_finite", [values])
+        else:
+            groups[ctx, dtype].append(values)
+    for group in groups.values():
         for start in range(0, len(group), _MAX_ARRAYS):
             part = group[start : start + _MAX_ARRAYS]
-            attrs = {"num_arrays": len(part), "init_output": ctx not in flags}
-            flags[ctx] = call("multi_all_finite", *part, out=flags.get(ctx), **attrs)
+            check("multi_all_finite", part, num_arrays=len(part))
     return list(flags.values())
 
 

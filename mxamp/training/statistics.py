@@ -31,7 +31,7 @@ class Snapshot:
             for key, group in _grouped(statistics).items():
                 arrays = list(group.values())
                 now = call("Concat", *arrays, dim=0, num_args=len(arrays)).reshape(1, -1)
-                is_finite = call("multi_all_finite", now, num_arrays=1)
+                is_finite = call("all_finite", now)
                 good = self._values(key, group)
                 call("where", is_finite, now, good, out=good)
 

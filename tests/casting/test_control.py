@@ -144,11 +144,11 @@ def test_a_scope_inside_hybrid_forward_holds_for_that_part(hybrid, outer):
 
 @hybrid_or_not
 def test_a_cast_part_of_a_plain_model(hybrid):
-    inner = mxamp.cast_model(chain(unit_layer()))
+    inner = copy.deepcopy(mxamp.cast_model(chain(unit_layer())))
     net = Function(lambda F, layers, x: (layers[0](x), layers[1](x)), inner, unit_layer())
     net.hybridize(hybrid)
     assert [SEEN[y.asnumpy().item()] for y in net(nd.array([[X]]))] == ["float16", "float32"]
-    assert precision_of(copy.deepcopy(inner)) == precision_of(inner[0]) == "float16"
+    assert precision_of(inner) == precision_of(inner[0]) == "float16"
 
 
 @pytest.mark.parametrize("dtype", LOW)

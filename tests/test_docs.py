@@ -1,0 +1,58 @@
+"""The examples, and every Python sample of the README and docs/."""
+
+import re
+
+import pytest
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if SAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_the_samples_of_a_page_run_in_order(page, tmp_path):
+    (tmp_path / "samples.py").write_text(
+        "\n".join(SAMPLE.findall(page.read_text("utf-8"))), "utf-8"
+    )
+    result = run_python("samples.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def figures(script, *arguments, pattern=r"([\d.]+)%"):
+    result = run_python(ROOT / "example" / script, *arguments)
+    assert result.returncode == 0, result.stderr
+    return [float(figure) for figure in re.findall(pattern, result.stdout)]
+
+
+def test_the_demo_reaches_97_percent_in_both_precisions(tmp_path):
+    plain, mixed = figures("demo.py", "--epochs", 10, "--plot", tmp_path / "plot.png")
+    assert min(plain, mixed) >= 97 and abs(plain - mixed) <= 1
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_needs_both_loss_scaling_and_master_weights():
+    no_scaling, no_masters, both = figures("why_both.py")
+    assert max(no_scaling, no_masters) < 30 and both > 80
+
+
+def test_the_language_model_ends_within_one_percent_of_float32():
+    plain, *low = figures("language_model.py", "--steps", 100, pattern=r"([\d.]+) bits")
+    assert plain < 4.3 and low == pytest.approx([plain] * 2, rel=0.01)
+
+
+def test_module_fit_ends_within_one_percent_of_float32():
+    plain, mixed = figures("module_fit.py")
+    assert plain > 95 and mixed == pytest.approx(plain, rel=0.01)
+
+
+def test_the_distributed_example_ends_alike_on_both_workers():
+    first, second = figures("distributed.py")
+    assert first == second > 90
