@@ -289,8 +289,10 @@ class GradScaler:
         if any(trainer is each for each in self._stepped):
             raise AmpError(f"{caller}() was called after step() for this Trainer; update() is next")
         progress = init_trainer(trainer, self._scaler)._progress
-        if progress.round is None or not progress.round.was_scaled:
+        if progress.round is None:
             progress.round = Round(self._scaler.loss_scale, None, [trainer])
+        elif not progress.round.was_scaled:
+            raise AmpError("gradients were clipped or unscaled before this scaler's unscale_()")
 
 
 class LossScaler:

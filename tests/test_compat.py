@@ -111,3 +111,17 @@ def test_docstring_examples_run(name):
             for test in doctest.DocTestFinder().find(item, module=False, globs=names):
                 runner.run(test)
     assert runner.tries > 0 and runner.failures == 0
+
+
+def test_clipping_before_unscale_is_refused():
+    scaler, weight = compat.GradScaler(init_loss_scaling=8), parameter(1)
+    trainer = plain_trainer(weight)
+    scaled_backward(scaler, (weight, 4))
+    scaler.unscale_(trainer)
+    assert mxamp.clip_grad_norm(trainer, 1) == 4
+    scaler.minimize(trainer)
+    scaled_backward(scaler, (weight, 4))
+    mxamp.clip_grad_norm(trainer, 1)
+    with pytest.raises(mxamp.AmpError, match=r"before this scaler's unscale_\(\)"):
+        scaler.step(trainer)
+    assert value(weight) == 0.875

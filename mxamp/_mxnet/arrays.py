@@ -14,6 +14,10 @@ def classic(array: NDArray) -> NDArray:
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
 
 
+def in_current_front_end(array: NDArray) -> NDArray:
+    return array.as_np_ndarray() if mx.is_np_array() else array
+
+
 def is_sparse(array: NDArray) -> bool:
     return isinstance(array, mx.nd.sparse.BaseSparseNDArray)
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from mxamp._mxnet import NDArray, Symbol, mx
+from mxamp._mxnet.arrays import in_current_front_end
 from mxamp._mxnet.operators import call
 
 import numpy
@@ -88,11 +89,18 @@ def retype(param: Any, dtype: Any, arrays: list[NDArray]) -> None:
 
 def attach_gradients(param: Any) -> None:
     """Give a dense parameter zero gradients of its own dtype."""
-    param._grad = None
+    param._data, param._grad = [in_current_front_end(array) for array in param._data], None
     if param.grad_req != "null":
         with mx.autograd.pause():
             param._grad = [call("zeros_like", array) for array in param._data]
         mx.autograd.mark_variables(param._data, param._grad, param.grad_req)
+
+
+def forget_kvstore_copy(param: Any) -> None:
+    """What `set_data` does for a plain Trainer whose kvstore holds the weights."""
+    trainer = param._trainer
+    if trainer and trainer._update_on_kvstore and param not in trainer._params_to_init:
+        trainer._reset_kvstore()
 
 
 class FreshFlags:

@@ -185,7 +185,8 @@ class _Pass:
             return value.entry
         options, source = self._options, value.entry.node
         lowering = options.lowering
-        if not (lowering.low_kernels or options.shapes_flow_forward or source.is_variable):
+        suits_native = not value.sparse and (options.shapes_flow_forward or source.is_variable)
+        if not (lowering.low_kernels or suits_native):
             lowering = PORTABLE_CPU
         steps = lowering.steps(value.form, want)
         accumulates = source.is_variable and source.name in options.accumulating

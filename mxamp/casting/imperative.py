@@ -12,7 +12,7 @@ from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp.casting import own_gradient, scope, table
 from mxamp.casting.deconvolution import deconvolve
-from mxamp.casting.lowering import Form, Lowering, guarded, lowering_for, plain
+from mxamp.casting.lowering import PORTABLE_CPU, Form, Lowering, guarded, lowering_for, plain
 from mxamp.casting.policy import Policy, Role, wide_positions
 
 Run = Callable[[Sequence[NDArray], Any], Any]
@@ -87,6 +87,8 @@ def _as(lowering: Lowering, array: NDArray, want: Form | None) -> NDArray:
         return converted(array, want.dtype)
     # MXNet does not tell an array's grad_req, so any array with a gradient may accumulate.
     if mx.autograd.is_recording() and array.grad is not None:
+        # Only MXNet's own casts take a sparse gradient.
+        steps = PORTABLE_CPU.steps(plain(dtype), want) if is_sparse(array.grad) else steps
         steps = guarded(steps, dtype)
     return run_steps(array, steps)
 

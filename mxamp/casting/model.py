@@ -8,13 +8,14 @@ from typing import Any
 
 from mxamp._mixins import Mixin, mix_in
 from mxamp._mxnet import NDArray, Symbol, mx
-from mxamp._mxnet.arrays import converted, is_sparse
+from mxamp._mxnet.arrays import assign, classic, converted, in_current_front_end, is_sparse
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of, low_dtype, name_of, numpy_dtype
 from mxamp._mxnet.gluon import (
     attach_gradients,
     cached_symbol,
     children,
     forget_graph,
+    forget_kvstore_copy,
     has_sparse_grad,
     replace_symbol,
     retype,
@@ -83,6 +84,8 @@ class _LowParameter(Mixin):
 
     name: str
     dtype: Any
+    shape: Any
+    list_data: Any
     _dtype: Any
 
     def var(self) -> Symbol:
@@ -94,11 +97,27 @@ class _LowParameter(Mixin):
             return wide.as_np_ndarray()
         return mx.sym.Cast(variable, dtype=FLOAT32, attr=attr, name=f"{self.name}_wide")
 
-    def set_data(self, data: NDArray) -> None:
-        super().set_data(self._own_type(data))  # type: ignore[misc]
+    # mx.np's copies and casts know no bfloat16, so values come and go as classic arrays.
 
-    def _load_init(self, data: NDArray, *args: Any, **kwargs: Any) -> None:
-        super()._load_init(self._own_type(data), *args, **kwargs)  # type: ignore[misc]
+    def set_data(self, data: NDArray) -> None:
+        data = self._own_type(data)
+        if not stored_arrays(self) or not isinstance(data, mx.nd.NDArray):
+            super().set_data(data)  # type: ignore[misc]
+            return
+        self.shape = data.shape  # Gluon's check
+        forget_kvstore_copy(self)
+        with mx.autograd.pause():
+            for array in stored_arrays(self):
+                assign(array, data)
+
+    def _load_init(self, data: NDArray, ctx: Any, *args: Any, **kwargs: Any) -> None:
+        if name_of(self._dtype) in LOW:
+            args, kwargs = (), {}  # whatever `cast_dtype` says, it is cast
+        super()._load_init(self._own_type(data), ctx, *args, **kwargs)  # type: ignore[misc]
+
+    def _reduce(self) -> NDArray:
+        # Gluon averages over devices, which hold the same values; in low precision that rounds.
+        return in_current_front_end(classic(self.list_data()[0]).copyto(mx.cpu()))
 
     def _finish_deferred_init(self) -> None:
         # MXNet's initializers cannot write bfloat16.
@@ -117,7 +136,7 @@ class _LowParameter(Mixin):
     def _own_type(self, data: NDArray) -> NDArray:
         dtype = name_of(vars(self).get("_storage_dtype", self._dtype))
         if dtype in LOW and isinstance(data, mx.nd.NDArray) and not is_sparse(data):
-            return _narrowed(self.name, data, dtype)
+            return _narrowed(self.name, classic(data), dtype)
         return data
 
 

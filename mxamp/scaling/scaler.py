@@ -11,9 +11,11 @@ from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.gluon import gradient_arrays
 from mxamp.kernels import scan
 from mxamp.scaling import state_dicts
-from mxamp.scaling.schedule import POSITIVE, Outcome, Settings, State, advance, checked
+from mxamp.scaling.schedule import POSITIVE, Default, Outcome, Settings, State, advance, checked
 
 T = TypeVar("T")
+_DEFAULT_SCALE = Default(2**16)
+_OWN_FIELDS = ("_settings", "_state")
 _log = logging.getLogger("mxamp")
 
 
@@ -59,7 +61,7 @@ class LossScaler:
 
     def __init__(
         self,
-        init_scale: float = 2**16,
+        init_scale: float = _DEFAULT_SCALE,
         scale_seq_len: int = 2000,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
@@ -84,7 +86,9 @@ class LossScaler:
             dynamic,
             enabled,
         )
-        self._state = State(self._within_limits("init_scale", init_scale))
+        if init_scale is _DEFAULT_SCALE:  # it gives way to the limits
+            self._settings = replace(self._settings, init_scale=self._settings.clamp(init_scale))
+        self._state = State(self._within_limits("init_scale", self.init_scale))
 
     @property
     def loss_scale(self) -> float:
@@ -127,11 +131,21 @@ class LossScaler:
         """Restore a `state_dict` of ours, or of PyTorch's or PaddlePaddle's GradScaler."""
         self._settings, self._state = state_dicts.from_dict(state_dict, self._settings)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Another framework's name for a setting would otherwise be stored, and do nothing.
+        if type(self) is LossScaler and name[0] != "_" and not hasattr(LossScaler, name):
+            settings = ", ".join(asdict(self._settings))
+            raise AttributeError(f"LossScaler has no setting {name!r}; it has {settings}")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.state_dict()
+        others = {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
+        return {**others, "_saved": self.state_dict()}  # versioned, unlike the two dataclasses
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._settings, self._state = state_dicts.from_dict(state, LossScaler()._settings)
+        vars(self).update(state)
+        saved = vars(self).pop("_saved")
+        self._settings, self._state = state_dicts.from_dict(saved, LossScaler()._settings)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in asdict(self._settings).items())

@@ -9,6 +9,10 @@ from enum import Enum, auto
 from typing import Any, Callable
 
 
+class Default(float):
+    """A default that can be told from the same number given by the caller."""
+
+
 class Outcome(Enum):
     CLEAN = auto()
     OVERFLOW = auto()

@@ -12,14 +12,9 @@ from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
 from mxamp._mxnet.optimizers import count_updates
 from mxamp.kernels import PORTABLE, kernels_for
 from mxamp.kernels.interface import Coefficients, Rule, Tensor
-from mxamp.scaling.schedule import NOT_NEGATIVE, checked
+from mxamp.scaling.schedule import NOT_NEGATIVE, Default, checked
 
-
-class _Unset(float):
-    """A default that can be told from the same number given by the caller."""
-
-
-_DEFAULT_RATE = _Unset(0.01)
+_DEFAULT_RATE = Default(0.01)
 
 
 class AdaGrad(mx.optimizer.Optimizer):

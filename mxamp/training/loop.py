@@ -41,6 +41,8 @@ def scale_loss(loss: Any, trainer: Any) -> Iterator[Any]:
         round_.add_losses(losses)
         losses = [multiplied(each, round_.scale) for each in losses]
     bystanders = _bystanders()
+    for other in bystanders:
+        other._statistics.take(other._gradients.statistics)
     yield losses if is_list else losses[0]
     for other in bystanders:
         _lend_scale(round_, trainers[0], other)
@@ -65,7 +67,7 @@ def unscale(trainer: Any) -> None:
         progress, gradients = each._progress, each._gradients
         if progress.unscaled:
             raise AmpError("unscale() was already called since the last step()")
-        scale = each._current_round().scale
+        scale = _finished_round(each, "unscale").scale
         fresh = gradients.fresh()
         if each.loss_scaler.enabled and not gradients.all_finite(fresh.any(axis=0), ()):
             bad = gradients.non_finite(fresh.any(axis=0))
@@ -87,7 +89,7 @@ def clip_grad_norm(trainer: Any, max_norm: float) -> float:
     max_norm = checked("max_norm", max_norm, float, lambda x: x > 0, "a positive number")
     trainers, total = _trainers(trainer, "clip_grad_norm", share_scaler=False), 0.0
     for each in trainers:
-        each._current_round()
+        _finished_round(each, "clip_grad_norm")
         each._reduce("clip_grad_norm()")
         gradients = each._gradients
         active = each._agree(gradients.fresh().any(axis=0))
@@ -169,6 +171,8 @@ def _join(trainers: list[AmpTrainer]) -> Round:
     scaler = trainers[0].loss_scaler
     round_ = next((r for r in rounds if r is not None and r.result is None), None)
     round_ = round_ or Round(scaler.loss_scale, scaler)
+    if round_.losses and all(map(_is_overwritten_next, round_.members)):
+        round_.losses = []  # of a batch that was dropped without a step
     for each in trainers:
         progress, gradients = each._progress, each._gradients
         progress.loan = None
@@ -184,6 +188,18 @@ def _join(trainers: list[AmpTrainer]) -> Round:
     return round_
 
 
+def _is_overwritten_next(trainer: AmpTrainer) -> bool:
+    gradients = trainer._gradients
+    return bool(not gradients.accumulating.any() and gradients.fresh().all())
+
+
+def _finished_round(trainer: AmpTrainer, caller: str) -> Round:
+    progress, gradients = trainer._progress, trainer._gradients
+    if gradients.params and not (progress.round or progress.loan or gradients.fresh().any()):
+        raise AmpError(f"{caller}() was called before backward(): there are no new gradients")
+    return trainer._current_round()
+
+
 def _reopen(trainer: AmpTrainer) -> None:
     """Deal with a backward pass that follows a call meant for finished gradients."""
     progress = trainer._progress
@@ -197,7 +213,8 @@ def _reopen(trainer: AmpTrainer) -> None:
     if trainer._gradients.accumulating.any():
         raise AmpError(
             f"scale_loss() was called after {earlier} and before step(). With grad_req='add', "
-            f"call {earlier} once, after the last micro-batch."
+            f"call {earlier} once, after the last micro-batch, and then always step(): "
+            "it skips a bad batch and clears its gradients."
         )
     # The step was abandoned. Whatever the next backward pass does not overwrite is stale.
     trainer._gradients.set_fresh(False)

@@ -38,12 +38,8 @@ def load_states(trainer: Any, path: PathLike) -> None:
     try:
         if is_ours:
             _load_ours(trainer, content)
-        elif isinstance(content, dict):
-            adopt_stock_states(trainer, trainer.optimizer, content)
-        elif isinstance(content, tuple) and [type(part) for part in content[:1]] == [dict]:
-            adopt_stock_states(trainer, content[-1], content[0])
         else:
-            raise ValueError("it holds no optimizer states")
+            _load_stock(trainer, content)
     except ValueError as error:
         raise ModelFileError(f"{os.fspath(path)} does not fit this Trainer: {error}") from error
 
@@ -82,8 +78,10 @@ def save_float32(block: Any, trainer: Any, path: PathLike) -> None:
         if not all(isinstance(updater, MasterUpdater) for updater in each._updaters):
             raise AmpError("save_float32() was called before init_trainer() for this Trainer")
     owners = {id(p): (each, i) for each in trainers for i, p in enumerate(each._params)}
-    arrays = {}
-    for name, param in parameters_by_path(block).items():
+    arrays, params = {}, parameters_by_path(block)
+    if params and not any(id(param) in owners for param in params.values()):
+        raise ValueError("the Trainer given to save_float32 holds none of this block's parameters")
+    for name, param in params.items():
         value = param._reduce() if name_of(param.dtype) not in LOW else param.list_data()[0]
         if dtype_of(value) in LOW:
             owner = owners.get(id(param))
@@ -112,6 +110,21 @@ def _load_ours(trainer: Any, content: dict[str, Any]) -> None:
     _install(trainer, content["optimizer"], states, masters, place)
     trainer.loss_scaler.load_state_dict(content["scaler"])
     trainer._scaler_is_default = False
+
+
+def _load_stock(trainer: Any, content: Any) -> None:
+    is_pair = isinstance(content, tuple) and len(content) == 2
+    states, optimizer = content if is_pair else (content, trainer.optimizer)
+    if not isinstance(states, dict) or not (states or is_pair):
+        raise ValueError("it holds no optimizer states")
+    # Gluon does not save the number of parameters; this is the only sign of a smaller model.
+    for index, param in enumerate(trainer._params):
+        if states and index not in states and param.grad_req != "null":
+            raise ValueError(
+                f"it has no state for {param.name}. If that parameter was frozen or unused "
+                "when the file was saved, call load_states before init_trainer."
+            )
+    adopt_stock_states(trainer, optimizer, states)
 
 
 def _match(saved: list[tuple[str, Any]], params: Sequence[Any]) -> dict[int, int]:

@@ -45,7 +45,7 @@ class Snapshot:
 
     def restore_if_spoilt(self, statistics: Named) -> None:
         statistics = list(statistics)
-        if not scan([array for _, array in statistics]).all_finite():
+        if statistics and not scan([array for _, array in statistics]).all_finite():
             self.restore(statistics)
 
     def _values(self, key: tuple[Context, str], group: dict[str, NDArray]) -> NDArray:

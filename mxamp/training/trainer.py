@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -77,6 +78,12 @@ class AmpTrainer(Mixin, _Trainer):
         if not (self._cached_gradients and self._cached_gradients.describes(self._params)):
             self._cached_gradients = Gradients(self._params)
         return self._cached_gradients
+
+    def _check_and_rescale_grad(self, scale: Any) -> None:
+        scale = scale.asnumpy().item() if isinstance(scale, mx.nd.NDArray) else scale
+        if not math.isfinite(scale):
+            raise ValueError(f"rescale_grad / batch_size must be finite, got {scale}")
+        super()._check_and_rescale_grad(scale)
 
     def _result_of(self, method: Any, args: Any, kwargs: Any) -> Any:
         self._last_result = None
@@ -229,7 +236,6 @@ class AmpTrainer(Mixin, _Trainer):
         gradients = self._gradients
         gradients.zero(gradients.accumulating)
         gradients.set_fresh(False)
-        self._statistics.restore_if_spoilt(gradients.statistics)
 
     def _stale_message(self, fresh: numpy.ndarray) -> str:
         device, position = numpy.argwhere(~fresh)[0]
@@ -252,6 +258,9 @@ def _decide(round_: Round) -> StepResult:
     if not result.applied:
         for member in members:
             member._discard()
+        # The batch may have passed through other Trainers' layers too, as a GAN's critic.
+        for trainer in {*members, *wrapped_trainers}:
+            trainer._statistics.restore_if_spoilt(trainer._gradients.statistics)
     # The lender of a scale counts the step; it only needs to hear of an overflow that it missed.
     scaler = round_.scaler
     if scaler is not None and not (round_.is_loan and (result.applied or scaler.consecutive_skips)):

@@ -153,3 +153,10 @@ def test_the_schedule_matches_pytorch_step_for_step(seed):
         if step == 200:
             ours = LossScaler(min_scale=2.0**-126, max_scale=2.0**127)
             ours.load_state_dict(theirs.state_dict())
+
+
+def test_the_default_scale_gives_way_to_limits_and_a_foreign_setting_is_refused():
+    scaler = LossScaler(max_scale=1024)
+    assert scaler.loss_scale == 1024
+    with pytest.raises(AttributeError, match=r"'growth_interval'.*scale_seq_len"):
+        scaler.growth_interval = 3

@@ -80,7 +80,7 @@ if engine == "horovod":
 
     hvd.init()
     # It averages where the parameter server sums, hence twice the rate.
-    make = lambda params: hvd.DistributedTrainer(params, "sgd", {"learning_rate": 0.25})  # noqa: E731
+    make = lambda params: hvd.DistributedTrainer({p.name: p for p in params}, "sgd", {"learning_rate": 0.25})  # noqa: E731
     report = results_of_trainer(make, hvd.rank())
     try:
         optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD())

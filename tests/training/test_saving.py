@@ -127,7 +127,7 @@ def test_states_follow_their_layers_when_the_numbering_shifts(tmp_path):
 
 
 @pytest.mark.parametrize("writer", ["mxamp", "stock"])
-@pytest.mark.parametrize("damage", ["truncated", "empty", "other shape", "more", "params file"])
+@pytest.mark.parametrize("damage", ["truncated", "empty", "other shape", "more", "fewer", "params"])
 def test_a_bad_file_is_explained_and_changes_nothing(writer, damage, tmp_path):
     path = tmp_path / "states"
     params = [parameter([1, 1, 1] if damage == "other shape" else [1, 1])]
@@ -139,13 +139,16 @@ def test_a_bad_file_is_explained_and_changes_nothing(writer, damage, tmp_path):
         autograd.backward([linear_loss(param, 1) for param in params])
     other.step(1)
     other.save_states(str(path))
-    if damage == "params file":
+    if damage == "params":
         mx.nd.save(str(path), [mx.nd.ones(2)])
     elif damage in ("truncated", "empty"):
         path.write_bytes(path.read_bytes()[: 200 * (damage == "truncated")])
-    trainer = stepped(trainer_for(parameter([1, 1], "float16"), "adagrad", scaler=LossScaler(8)))
+    ours = [parameter([1, 1], "float16", name=name) for name in "wv"[: 1 + (damage == "fewer")]]
+    trainer = stepped(trainer_for(ours, "adagrad", scaler=LossScaler(8)))
     trainer.save_states(tmp_path / "before")
-    cause = {"other shape": r"\(3,\)", "more": "parameters"}.get(damage, "truncated")
+    cause = {"other shape": r"\(3,\)", "more": "parameters", "fewer": "parameter"}.get(
+        damage, "truncated"
+    )
     with pytest.raises(ModelFileError, match=cause):
         trainer.load_states(path)
     trainer.save_states(tmp_path / "after")
@@ -211,3 +214,23 @@ def test_a_file_of_format_1_loads():
     assert (trainer.loss_scaler.loss_scale, trainer.loss_scaler.steps) == (256, 1)
     master = stepped(trainer, 4)._updaters[0].masters[0].asscalar()
     assert master == pytest.approx(1 - 2**-13 * 1.8, abs=1e-7)
+
+
+def test_save_float32_needs_the_blocks_own_trainer(tmp_path):
+    with pytest.raises(ValueError, match="none of this block's parameters"):
+        mxamp.save_float32(convnet(), trainer_for(parameter(1)), tmp_path / "model.params")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("numpy_mode", [False, True])
+def test_a_cast_model_saves_and_loads_its_parameters(dtype, numpy_mode, tmp_path):
+    if numpy_mode:
+        mx.npx.set_np()
+    x, contexts = batch(0)[0], [mx.cpu(i) for i in range(3)]
+    x = x.as_np_ndarray() if numpy_mode else x
+    first, second = (mxamp.cast_model(convnet(seed, contexts), dtype) for seed in (0, 1))
+    expected = first(x).asnumpy()
+    first.save_parameters(str(tmp_path / "p"))
+    for _ in ("deferred", "initialised"):
+        second.load_parameters(str(tmp_path / "p"), contexts, cast_dtype=True)
+        np.testing.assert_array_equal(second(x).asnumpy(), expected)

@@ -485,3 +485,42 @@ def test_the_estimator_scales_the_gradient_and_reports_the_true_loss():
     np.testing.assert_allclose(weights, expected_weights, atol=2e-2)
     assert loss == approx(expected_loss, rel=2e-2)
     assert np.abs(fit()[0] - expected_weights).max() > 0.05  # without it, all underflows
+
+
+def test_a_bad_batch_does_not_spoil_another_trainers_statistics():
+    critic, gain = convnet(), parameter(1)
+    critic_trainer, trainer = trainer_for(list(critic.collect_params().values())), trainer_for(gain)
+    train_step(critic, critic_trainer, *batch(0))
+    before = value(critic[1].running_mean)
+    result = mxamp.run_step(trainer, lambda: critic(batch(1)[0] * gain.data() * np.nan), 8)
+    assert not result.applied and before.any()
+    np.testing.assert_array_equal(value(critic[1].running_mean), before)
+
+
+def test_a_batch_that_was_dropped_without_a_step_is_forgotten():
+    weight = parameter(1)
+    trainer = trainer_for(weight)
+    backward(trainer, (weight, np.nan), offset=np.nan)
+    assert step(trainer, (weight, 1)).applied and value(weight) == approx(0.9)
+    with pytest.raises(AmpError, match=r"unscale\(\) was called before backward\(\)"):
+        mxamp.unscale(trainer)
+
+
+def test_the_batch_size_may_be_an_array_and_must_be_a_number():
+    weight = parameter(1)
+    trainer = trainer_for(weight)
+    backward(trainer, (weight, 1))
+    with pytest.raises(ValueError, match="batch_size"):
+        trainer.step(np.nan)
+    assert trainer.step(array([2])).applied and value(weight) == approx(0.95)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_float16_embedding_with_sparse_gradients_trains(hybrid):
+    net = gluon.nn.Embedding(3, 1, dtype="float16", sparse_grad=True)
+    net.initialize(mx.init.One())
+    net.hybridize(hybrid)
+    mxamp.init()
+    trainer = trainer_for(net.weight, "adagrad", {"learning_rate": 0.5})
+    assert mxamp.run_step(trainer, lambda: net(array([1])), 1).applied
+    assert value(net.weight).ravel().tolist() == [1, 0.5, 1]
