@@ -76,6 +76,9 @@ def _replacements(handlers: Handlers) -> list[tuple[Any, str, Any]]:
     def invoke(
         handle: int, inputs: Sequence[NDArray], keys: Any, values: Any, out: Any, *flags: bool
     ) -> Any:
+        # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
+        values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]
+
         def run(inputs: Sequence[NDArray], out: Any) -> Any:
             return plain_invoke(handle, inputs, keys, values, out, *flags)
 

@@ -82,6 +82,14 @@ def c_function(name: str) -> ctypes.c_void_p:
     return ctypes.cast(getattr(_LIB, name), ctypes.c_void_p)
 
 
+@cache
+def attribute_defaults(op: str) -> dict[str, str | None]:
+    """The attributes that `op` declares, each with its default if it has one."""
+    arguments = mx.operator.get_operator_arguments(op)
+    pairs = zip(arguments.names, arguments.types)
+    return {n: kind.partition("default=")[2] or None for n, kind in pairs if "NDArray" not in kind}
+
+
 def declared_inputs(op: str) -> list[str]:
     """The names of all the inputs that `op` can take."""
     arguments = mx.operator.get_operator_arguments(op)

@@ -50,7 +50,7 @@ def deinit() -> None:
 
 
 def keep_hooks() -> None:
-    """Leave the hooks in until `deinit`. With casting off, they only serve loss layers."""
+    """Leave the hooks in until `deinit`. With casting off, they serve loss layers and bfloat16."""
     _hooks.hold("process")
 
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import converted, is_sparse, run_steps, scaled
+from mxamp._mxnet.arrays import converted, fill_zeros, is_sparse, run_steps, scaled
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp.casting import own_gradient, scope, table
 from mxamp.casting.deconvolution import deconvolve
+from mxamp.casting.graph import Entry, Graph, Node
 from mxamp.casting.lowering import PORTABLE_CPU, Form, Lowering, guarded, lowering_for, plain
 from mxamp.casting.policy import Policy, Role, wide_positions
+from mxamp.kernels.native import NATIVE_PREFIX
 
 Run = Callable[[Sequence[NDArray], Any], Any]
 
@@ -23,6 +25,10 @@ def run_operator(
 ) -> Any:
     if op in table.OWN_GRADIENT:
         run = _with_scaled_gradient(run)
+    if op == "reset_arrays" and any(dtype_of(array) == "bfloat16" for array in inputs):
+        for array in inputs:  # this is Gluon's zero_grad, whose operator knows no bfloat16
+            fill_zeros(array)
+        return []
     policy = scope.current_policy()
     if policy is None or not inputs or table.runs_as_called(op):
         return run(inputs, out)
@@ -90,7 +96,23 @@ def _as(lowering: Lowering, array: NDArray, want: Form | None) -> NDArray:
         # Only MXNet's own casts take a sparse gradient.
         steps = PORTABLE_CPU.steps(plain(dtype), want) if is_sparse(array.grad) else steps
         steps = guarded(steps, dtype)
+    if mx.autograd.is_recording() and not steps[-1][0].startswith(NATIVE_PREFIX):
+        result = _as_one_operator(tuple((op, *attrs.items()) for op, attrs in steps))(array)
+        return result.as_np_ndarray() if isinstance(array, mx.np.ndarray) else result
     return run_steps(array, steps)
+
+
+@cache
+def _as_one_operator(steps: tuple[tuple[Any, ...], ...]) -> Any:
+    """MXNet crashes when a recorded Cast gets a gradient known to be zero, as below BlockGrad.
+
+    It then reads an input that it did not keep. A CachedOp takes no such short cut.
+    """
+    entry = Entry(Node("null", "data"))
+    for number, (op, *attrs) in enumerate(steps):
+        entry = Entry(Node(op, f"step{number}", dict(attrs), [entry]))
+    empty_graph = Graph.from_symbol(mx.sym.var("data"))  # has the version, which loading needs
+    return mx.nd.CachedOp(Graph([entry], empty_graph.attrs).to_symbol(), [("inline_limit", 0)])
 
 
 def _like_output(

@@ -23,7 +23,7 @@ from mxamp._mxnet.gluon import (
 )
 from mxamp._mxnet.operators import call
 from mxamp.casting import scope, table
-from mxamp.casting.control import precision
+from mxamp.casting.control import keep_hooks, precision
 from mxamp.casting.graph import Entry, Graph, Node, typed_variable
 from mxamp.casting.graph_pass import STORAGE_ATTR
 from mxamp.kernels import scan
@@ -61,16 +61,18 @@ def cast_model(block: Any, target_dtype: Any = "float16") -> Any:
         forget_graph(each)
         if isinstance(each, mx.gluon.SymbolBlock):
             replace_symbol(each, _with_low_storage(cached_symbol(each), params, dtype))
+    if dtype == "bfloat16":
+        keep_hooks()  # for Gluon's zero_grad
     return block
 
 
 class _CastBlock(Mixin):
-    _mxamp_dtype: str
+    _mxamp_dtype: str | None = None  # None in a slice of a cast Sequential: its layers have one
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call_block = super().__call__  # type: ignore[misc]
         scopes = scope.thread.scopes
-        if scopes and scopes[-1].in_cast_model:
+        if self._mxamp_dtype is None or (scopes and scopes[-1].in_cast_model):
             return call_block(*args, **kwargs)
         dtype: str | None = self._mxamp_dtype
         if scopes:  # an autocast around the call decides how it computes

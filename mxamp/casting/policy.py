@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 from mxamp._mxnet.dtypes import FLOAT32, low_dtype
-from mxamp._mxnet.operators import canonical_name, input_names, registered_names
+from mxamp._mxnet.operators import attribute_defaults, canonical_name, input_names, registered_names
 from mxamp.casting import table
 
 Condition = tuple[str, str, tuple[str, ...]]
@@ -33,8 +34,10 @@ class Policy:
         if self.dtype == FLOAT32 or op in self.float32:
             return Role.FLOAT32
         conditions = [(key, values) for name, key, values in self.conditions if name == op]
-        if any(key in attrs and _spelling(attrs[key]) in values for key, values in conditions):
-            return Role.FLOAT32
+        for key, values in conditions:
+            value = attrs[key] if key in attrs else attribute_defaults(op).get(key)
+            if _spelling(value) in map(_spelling, values):
+                return Role.FLOAT32
         if op in self.low:
             return Role.LOW
         return Role.FOLLOW if conditions or op in _FOLLOWERS else Role.FLOAT32
@@ -79,7 +82,8 @@ def _operator(name: str) -> str:
     op = canonical_name(name)
     if op is None:
         known = {candidate.lower(): candidate for candidate in reversed(registered_names())}
-        nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+        prefixed = [each for each in sorted(known, key=len) if each.endswith(f"_{name.lower()}")]
+        nearest = prefixed or difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
         raise ValueError(f"MXNet has no operator {name!r}; did you mean {known[nearest[0]]!r}?")
     if table.runs_as_called(op):
         raise ValueError(f"{name!r} is an explicit cast, check or update; it always runs as called")
@@ -92,8 +96,15 @@ def _condition(entry: Sequence[Any]) -> Condition:
     op, key, values = entry
     if not isinstance(values, (tuple, list, set, frozenset)):
         raise TypeError(f"the values for {op!r} must be a list, got {values!r}")
-    return _operator(op), str(key), tuple(map(_spelling, values))
+    op = _operator(op)
+    if op != "Custom" and key not in attribute_defaults(op):
+        raise ValueError(
+            f"{op} has no attribute {key!r}; it has {', '.join(attribute_defaults(op))}"
+        )
+    return op, key, tuple(map(str, values))
 
 
 def _spelling(value: Any) -> str:
-    return str(value).replace(" ", "")
+    """One spelling for (1, 1) and [1,1], for 'max' and max, and for True and 1."""
+    text = re.sub(r"[\s'()\[\]]", "", str(value)).rstrip(",")
+    return {"true": "1", "false": "0"}.get(text.lower(), text)

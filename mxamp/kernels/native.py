@@ -17,6 +17,7 @@ from mxamp.kernels.interface import Coefficients, Kernels, Rule, Scan, Tensor, U
 
 import numpy
 
+NATIVE_PREFIX = "_mxamp_"  # of the operators in csrc/operator.cc
 _ROW_OUT_OF_RANGE = -2
 _registration = threading.Lock()
 
@@ -61,7 +62,7 @@ class NativeKernels(Kernels):
                 load_library(self._path)
                 self._operators_registered = True
         kind = "widen" if source != FLOAT32 else "round" if target == FLOAT32 else "narrow"
-        return [(f"_mxamp_{kind}_{via}", {})]
+        return [(f"{NATIVE_PREFIX}{kind}_{via}", {})]
 
 
 class _Scan(Scan):

@@ -327,3 +327,19 @@ def test_a_loss_layer_inside_control_flow_is_named():
     net.hybridize()
     with mxamp.autocast(), pytest.raises(mxamp.AmpError, match=r"MakeLoss.*inside _foreach"):
         net(nd.ones((2, 2)))
+
+
+def test_a_slice_of_a_cast_sequential_is_cast():
+    assert precision_of(mxamp.cast_model(chain(unit_layer(), unit_layer()))[:1]) == "float16"
+
+
+@pytest.mark.parametrize("numpy_mode", [False, True])
+def test_zero_grad_after_a_bfloat16_cast(numpy_mode):
+    if numpy_mode:
+        mx.npx.set_np()
+    net = mxamp.cast_model(unit_layer(), "bfloat16")
+    with autograd.record():
+        net((mx.np if numpy_mode else nd).ones((1, 1))).backward()
+    assert values_of(net.weight.grad()) == 1
+    net.collect_params().zero_grad()
+    assert values_of(net.weight.grad()) == 0

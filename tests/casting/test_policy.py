@@ -45,6 +45,8 @@ def test_an_override_moves_an_operator(hybrid, kernel_set):
     ("arguments", "error", "message"),
     [
         ({"fp32_ops": ["Convolutoin"]}, ValueError, "did you mean 'Convolution'"),
+        ({"fp32_ops": ["matmul"]}, ValueError, "did you mean '_npi_matmul'"),
+        ({"conditional_fp32_ops": [("dot", "transposea", [1])]}, ValueError, "it has transpose_a"),
         ({"target_precision_ops": "dot"}, TypeError, "list"),
         ({"fp32_ops": ["concat"], "target_precision_ops": ["Concat"]}, ValueError, "Concat"),
         ({"conditional_fp32_ops": [("Pooling", "pool_type")]}, TypeError, "attribute"),
@@ -54,6 +56,16 @@ def test_an_override_moves_an_operator(hybrid, kernel_set):
 def test_a_bad_override_is_explained(arguments, error, message):
     with pytest.raises(error, match=message):
         mxamp.init(**arguments)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("condition", [("num_group", [1]), ("kernel", [[1]]), ("no_bias", ["1"])])
+def test_a_condition_matches_defaults_and_other_spellings(condition, hybrid):
+    def convolve(F, x, weight):
+        return F.Convolution(x, weight, kernel=(1,), num_filter=1, no_bias=True)
+
+    mxamp.init(conditional_fp32_ops=[("Convolution", *condition)])
+    assert run(convolve, [[[X]]], [[[1]]], hybrid=hybrid) == X
 
 
 def test_the_lists_hold_each_registered_operator_once():

@@ -38,6 +38,10 @@ def results_of_trainer(make_trainer, rank):
     return {"steps": steps, "weights": weights, "scale": trainer.loss_scaler.loss_scale}
 
 
+def by_name(params):
+    return {param.name: param for param in params}
+
+
 def run_sparse(kvstore):
     net = mx.gluon.nn.Embedding(4, 1, sparse_grad=True)
     net.initialize(mx.init.One())
@@ -80,8 +84,10 @@ if engine == "horovod":
 
     hvd.init()
     # It averages where the parameter server sums, hence twice the rate.
-    make = lambda params: hvd.DistributedTrainer({p.name: p for p in params}, "sgd", {"learning_rate": 0.25})  # noqa: E731
-    report = results_of_trainer(make, hvd.rank())
+    report = results_of_trainer(
+        lambda params: hvd.DistributedTrainer(by_name(params), "sgd", {"learning_rate": 0.25}),
+        hvd.rank(),
+    )
     try:
         optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD())
         mxamp.init_trainer(mx.gluon.Trainer([parameter(1)], optimizer))

@@ -47,8 +47,8 @@ MXAMP_EXPORT void _opRegGet(int index, const char** name, int* is_subgraph,
                             Op* infer_storage, Op* infer_shape, Op* mutate) {
   static const char* const devices[] = {"cpu"};
   static Op ops[kCount];
-  *parse = *infer_type = *infer_shape = ops[index] = &kConversions[index];
-  *infer_storage = *mutate = nullptr;
+  *parse = *infer_type = *infer_storage = *infer_shape = ops[index] = &kConversions[index];
+  *mutate = nullptr;
   *name = kConversions[index].name;
   *forward_devices = *backward_devices = devices;
   *forward = *backward = &ops[index];
@@ -64,6 +64,14 @@ MXAMP_EXPORT int _opCallParseAttrs(Op, Strings, Strings, int, int* n_inputs, int
 MXAMP_EXPORT int _opCallInferType(Op op, Strings, Strings, int, int* in, int, int* out, int) {
   *in = op->from;
   *out = op->to;
+  return 1;
+}
+
+// MXNet's default for extensions rejects a storage type that is merely not known yet.
+MXAMP_EXPORT int _opCallInferSType(Op, Strings, Strings, int, int* in, int n_in, int* out, int) {
+  const int kDense = 0;
+  if (*std::max_element(in, in + n_in) > kDense) return 0;
+  std::fill(in, in + n_in, *out = kDense);
   return 1;
 }
 
@@ -95,7 +103,7 @@ MXAMP_EXPORT int _opCallFCompute(Op op, Strings, Strings, int, const int64_t** s
 // MXNet insists on finding these, though we have no messages, state, partitioners or passes.
 #define MXAMP_UNUSED(name) MXAMP_EXPORT int name() { return 0; }
 MXAMP_UNUSED(_msgSize) MXAMP_UNUSED(_msgGet)
-MXAMP_UNUSED(_opCallInferSType) MXAMP_UNUSED(_opCallMutateInputs)
+MXAMP_UNUSED(_opCallMutateInputs)
 MXAMP_UNUSED(_opCallCreateOpState) MXAMP_UNUSED(_opCallDestroyOpState)
 MXAMP_UNUSED(_opCallFStatefulCompute)
 MXAMP_UNUSED(_partRegSize) MXAMP_UNUSED(_partRegGetCount) MXAMP_UNUSED(_partRegGet)
