@@ -139,7 +139,19 @@ def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
 
 def _convert(arguments: argparse.Namespace) -> int:
     report = _report(migrate, arguments, output=arguments.output)
-    return 0 if report["passed"] else _fail(report["verdict"], _OVER_TOLERANCE)
+    if report["passed"]:
+        return 0
+    if not arguments.json and _streams_are_joined():  # the report starts with the verdict
+        return _OVER_TOLERANCE
+    return _fail(report["verdict"], _OVER_TOLERANCE)
+
+
+def _streams_are_joined() -> bool:
+    """As on a terminal, or after `2>&1`."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:  # a stream that is not a file
+        return False
 
 
 def _audit(arguments: argparse.Namespace) -> int:

@@ -93,6 +93,15 @@ def test_a_terminal_gets_a_progress_bar(model):
     assert json.loads(done.stdout)["passed"] and "%|" in drawn and "verifying" in drawn
 
 
+def test_a_terminal_gets_a_failing_verdict_once(model):
+    ours, theirs = pty.openpty()
+    words = ["-m", "mxamp", "convert", "model", "-o", "out", "--data", "model.npy", "--tolerance=0"]
+    done = subprocess.run([sys.executable, *words], stdout=theirs, stderr=theirs, timeout=120)
+    drawn = os.read(ours, 65536).decode(errors="replace")
+    os.close(ours), os.close(theirs)
+    assert (done.returncode, drawn.count("No model was written")) == (1, 1)
+
+
 def run_script(folder, source, *arguments):
     (folder / "old.py").write_text(textwrap.dedent(source))
     return run_python("-m", "mxamp", "run", folder / "old.py", *arguments)

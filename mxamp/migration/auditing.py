@@ -21,7 +21,7 @@ from mxamp.migration.comparison import Comparison
 from mxamp.migration.conversion import Converter
 from mxamp.migration.effects import MAX_RUNS, Effect, measure_effects
 from mxamp.migration.gradients import measure_gradients, scale_advice
-from mxamp.migration.messages import some
+from mxamp.migration.messages import mxnet_cause, some
 from mxamp.migration.profile import measure_ranges
 from mxamp.migration.progress import Progress, progress_bar
 from mxamp.migration.recording import recorded_trace
@@ -83,6 +83,7 @@ def audit(
                 narrow_storage=True,
                 compute_low=target == "gpu",
             )
+            reports.refuse_float64(converter)
             result = reports.new_report("audit", source, samples, converter, tolerance)
             _add_layers(result, converter, samples, converter.resolve(exclude), bar)
             if loss_of is not None:
@@ -122,9 +123,12 @@ def _add_layers(
     worst = max(each["error"] for each in outputs)
     culprits = [row["name"] for row in rows if row["effect"] > tolerance]
     verdict = _verdict(dtype, worst, tolerance, culprits)
-    report.update(passed=worst <= tolerance, verdict=verdict, worst_error=worst, outputs=outputs)
+    if not layers:
+        verdict = f"Nothing to judge: no layer would be converted to {dtype}."
+    passed = bool(layers) and worst <= tolerance
+    report.update(passed=passed, verdict=verdict, worst_error=worst, outputs=outputs)
     report["layers"] = rows
-    report["notes"] += comparison.notes() + [
+    report["notes"] += comparison.notes(outputs) + [
         f"{some(row['overflowing_parameters'])} would overflow {dtype}; mxamp keeps it in float32."
         for row in rows
         if row["overflowing_parameters"] and row["precision"] == "float32"
@@ -175,8 +179,18 @@ def _bound_loss(loss: Callable[..., Any], label: Any, form: Any) -> Callable[[li
         arrays = [*outputs, *map(_cpu_array, labels)]
         if is_numpy:
             arrays = [each.as_np_ndarray() for each in arrays]
-        with mx.util.np_array(is_numpy):
-            return loss(containers.regroup(arrays[: len(outputs)], form), *arrays[len(outputs) :])
+        scores, targets = arrays[: len(outputs)], arrays[len(outputs) :]
+        try:
+            with mx.util.np_array(is_numpy):
+                return loss(containers.regroup(scores, form), *targets)
+        except (mx.MXNetError, ValueError) as error:
+            if not targets:
+                raise
+            given, wanted = (", ".join(str(a.shape) for a in each) for each in (targets, scores))
+            raise ValueError(
+                f"the loss fails on a `label` of shape {given} with an output of shape {wanted}: "
+                f"{mxnet_cause(error)}"
+            ) from error
 
     return loss_of
 

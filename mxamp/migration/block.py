@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,11 @@ from mxamp.migration.emulation import emulated, for_cpu, has_low_values
 from mxamp.migration.labels import label_shapes
 from mxamp.migration.messages import count, mxnet_cause, some
 from mxamp.migration.rewriting import copied, declare_dtypes, with_dtypes
-from mxamp.migration.running import Program, semantics, shape_error, shapes_of
+from mxamp.migration.running import Program, built_in_batch, semantics, shape_error, shapes_of
+
+import numpy
+
+_TAKE_INTEGERS = ("Embedding", "take", "one_hot", "Cast")
 
 
 def load_model(
@@ -43,6 +48,7 @@ def load_model(
             model.inference_graph, model.params, model.inputs, ctx, model.read_labels
         )
     block.numpy_shapes = model.numpy_shapes
+    block.input_dtypes = {k: model.input_dtypes[k] for k in model.inputs + model.read_labels}
     block.older_reading = next((each.inference_graph for each in model.readings()[1:]), None)
     return block
 
@@ -70,6 +76,13 @@ class ModelBlock(mx.gluon.SymbolBlock):
         self.input_names, self.label_names = list(input_names), list(labels)
         self.numpy_shapes = mx.util.is_np_shape()
         self.older_reading: Graph | None = None
+        self.input_dtypes: dict[str, str] = {}  # known for a file; a block's are the caller's
+        self._computed_on = {
+            entry.node.name
+            for node in graph.nodes
+            for entry in node.inputs
+            if entry.node.is_variable and node.op not in _TAKE_INTEGERS
+        }
         self._is_low = has_low_values(graph)
         self._programs: dict[Any, Program] = {}
         self._label_shapes: dict[Any, Any] = {}
@@ -83,7 +96,8 @@ class ModelBlock(mx.gluon.SymbolBlock):
                 containers.load_value(param, dense(params[name]), numpy_dtype(dtype), contexts)
 
     def forward(self, x: Any, *args: Any) -> Any:
-        flat, _ = containers.flatten([x, *args])
+        given = self._as_arrays([x, *args])
+        flat, _ = containers.flatten(given)
         names = self.input_names + self.label_names  # labels that an output reads may follow
         if len(flat) not in (len(self.input_names), len(names)):
             raise TypeError(
@@ -92,11 +106,19 @@ class ModelBlock(mx.gluon.SymbolBlock):
             )
         if isinstance(flat[0], mx.sym.Symbol):
             return self._compose(dict(zip(names, flat)))
-        inputs = dict(zip(names, flat))
+        inputs = {name: self._typed(name, array) for name, array in zip(names, flat)}
+        if self.input_dtypes:
+            given = list(inputs.values())
+        if self._is_low and mx.autograd.is_recording() and mx.autograd.is_training():
+            warnings.warn(
+                "a converted model is for inference, and its parameters get no gradients; train "
+                "the original, or call this one under autograd.pause()",
+                stacklevel=3,
+            )
         with mx.util.np_shape(self.numpy_shapes or mx.util.is_np_shape()):
             labels = self._prepare(inputs)
             if not self._is_low:
-                return super().forward(x, *args, *labels.values())
+                return super().forward(*given, *labels.values())
             outputs = self._run_low({**inputs, **labels}, flat[0].context)
         if isinstance(flat[0], mx.np.ndarray):
             outputs = [output.as_np_ndarray() for output in outputs]
@@ -114,6 +136,30 @@ class ModelBlock(mx.gluon.SymbolBlock):
     def _graph(self) -> Graph:
         return Graph.from_symbol(cached_symbol(self))
 
+    def _as_arrays(self, given: Any) -> Any:
+        if isinstance(given, (list, tuple)):
+            return [self._as_arrays(each) for each in given]
+        if given is None or isinstance(given, (mx.nd.NDArray, mx.sym.Symbol)):
+            return given
+        if not isinstance(given, numpy.ndarray) or given.dtype.kind not in "biuf":
+            kind = given.dtype if isinstance(given, numpy.ndarray) else type(given).__name__
+            raise TypeError(f"the model takes NDArrays or numpy arrays of numbers, got {kind}")
+        keeps = given.dtype.name in ("int32", "int64", *self.input_dtypes.values())
+        contexts = [ctx for param in self.params.values() for ctx in param.list_ctx()]
+        ctx = contexts[0] if contexts else mx.current_context()
+        make = mx.np.array if mx.util.is_np_array() else mx.nd.array
+        return make(given, ctx=ctx, dtype=given.dtype if keeps else FLOAT32)
+
+    def _typed(self, name: str, array: NDArray) -> NDArray:
+        """In the dtype that the graph takes: in uint8, `x - 128` would wrap around."""
+        dtype = dtype_of(array)
+        wanted = self.input_dtypes.get(name, dtype)
+        # float32 cannot hold every large id.
+        is_id = dtype in ("int32", "int64") and name not in self._computed_on
+        if dtype == wanted or is_id or {dtype, wanted} <= set(CASTABLE):
+            return array
+        return array.astype(FLOAT32 if wanted in CASTABLE else wanted)
+
     def _prepare(self, inputs: dict[str, NDArray]) -> dict[str, NDArray]:
         """Check shapes that are new, settle the pooling default, and return zeros for labels."""
         shapes = shapes_of(inputs)
@@ -122,7 +168,10 @@ class ModelBlock(mx.gluon.SymbolBlock):
             graph = self._graph()
             if error := shape_error(graph, shapes):
                 if self.older_reading is None or shape_error(self.older_reading, shapes):
-                    raise ValueError(f"the input shapes {shapes} do not fit: {mxnet_cause(error)}")
+                    cause = mxnet_cause(error)
+                    if size := built_in_batch(graph, shapes):
+                        cause += f"; the batch size is built in, so give {count(size, 'sample')}"
+                    raise ValueError(f"the input shapes {shapes} do not fit: {cause}")
                 graph = self.older_reading
                 replace_symbol(self, graph.to_symbol())
                 forget_graph(self)

@@ -19,10 +19,11 @@ from mxamp.casting.graph import Graph
 from mxamp.casting.graph_pass import widened
 from mxamp.errors import ModelFileError
 from mxamp.migration import sniffing, upgrade
-from mxamp.migration.graph_file import graph_text, read_graph
+from mxamp.migration.graph_file import FORMAT_KEY, graph_text, read_graph
 from mxamp.migration.labels import is_label, without_loss_layers
 from mxamp.migration.layers import parameter_names
 from mxamp.migration.messages import count, some
+from mxamp.migration.packing import with_packed_gates
 from mxamp.migration.params_file import read_params
 from mxamp.migration.rewriting import declare_dtypes, with_dtypes
 from mxamp.migration.running import semantics
@@ -89,9 +90,13 @@ def declaring(graph: Graph, params: Mapping[str, NDArray]) -> Graph:
 def locate(symbol: PathLike, params: PathLike | None) -> tuple[Path, Path]:
     """The two files, from both paths, from a checkpoint prefix, or from one file of a pair."""
     given = Path(symbol)
-    if params is not None:
-        return given, Path(params)
     prefix = str(given)
+    if params is not None:
+        graph = checkpoint_paths(prefix)[0]
+        if str(params).isdecimal() and not os.path.exists(str(params)):
+            weights = checkpoint_paths(prefix.removesuffix("-symbol.json"), int(str(params)))[1]
+            raise ModelFileError(f"give a parameter file, not an epoch: {weights} for {params}")
+        return graph if graph.is_file() and not given.is_file() else given, Path(params)
     if given.is_file() and not os.path.exists(f"{prefix}-symbol.json"):
         if sniffing.kind_of(given, "file") == sniffing.PARAMS:
             graph = Path(re.sub(r"(-\d+)?\.params$", "", prefix) + "-symbol.json")
@@ -104,11 +109,28 @@ def locate(symbol: PathLike, params: PathLike | None) -> tuple[Path, Path]:
         if not graph.exists():
             found = "is a folder" if given.is_dir() else "does not exist"
             raise ModelFileError(f"{given} {found}, and as a prefix it names no file {graph}")
-    pattern = re.compile(re.escape(os.path.basename(prefix)) + r"-(\d+)\.params")
-    epochs = {int(m[1]): p for p in graph.parent.iterdir() if (m := pattern.fullmatch(p.name))}
+    epochs = _epochs(prefix)
     if not epochs:
         raise ModelFileError(f"found no parameter file {prefix}-NNNN.params; name it after {graph}")
     return graph, epochs[max(epochs)]
+
+
+def check_replaceable(prefix: PathLike) -> None:
+    """All epochs of a checkpoint share its symbol file, and are lost with it."""
+    graph, params = checkpoint_paths(prefix)
+    if not graph.is_file():
+        return
+    others = sorted(path for path in _epochs(os.fspath(prefix)).values() if path != params)
+    if others and not (params.exists() and f'"{FORMAT_KEY}"'.encode() in graph.read_bytes()):
+        raise ValueError(
+            f"writing {graph} would replace the graph that {others[-1]} needs; choose another name"
+        )
+
+
+def _epochs(prefix: str) -> dict[int, Path]:
+    folder, name = os.path.split(prefix)
+    pattern = re.compile(re.escape(name) + r"-(\d+)\.params")
+    return {int(m[1]): p for p in Path(folder).iterdir() if (m := pattern.fullmatch(p.name))}
 
 
 def read_model(symbol_path: Path, params_path: Path) -> Model:
@@ -123,7 +145,7 @@ def read_model(symbol_path: Path, params_path: Path) -> Model:
     arrays, numpy_shapes = read_params(params_path)
     with semantics(numpy_shapes):
         needed = parameter_names(graph)
-        arrays = _with_block_prefix(arrays, needed)
+        arrays = _with_block_prefix(with_packed_gates(graph, arrays, needed), needed)
         # Some tools saved a batch of data or labels along with the weights.
         live = (node.name for node in without_loss_layers(graph).variables if node.name != "data")
         params = {name: arrays[name] for name in live if name in arrays}

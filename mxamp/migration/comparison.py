@@ -13,7 +13,7 @@ from mxamp.errors import AmpError
 from mxamp.migration import selections
 from mxamp.migration.emulation import for_cpu
 from mxamp.migration.labels import without_loss_layers
-from mxamp.migration.messages import mxnet_cause
+from mxamp.migration.messages import mxnet_cause, some
 from mxamp.migration.running import Program, from_numpy, shapes_of, to_numpy
 from mxamp.migration.samples import Samples
 
@@ -23,6 +23,8 @@ Runs = list[list[numpy.ndarray]]  # for each batch, each head's value
 
 _SOFTMAXES = ("softmax", "log_softmax", "SoftmaxActivation", "SoftmaxOutput")
 _SCORERS = (*_SOFTMAXES, "FullyConnected", "Convolution", "Pooling", "sigmoid", "dot")
+_TABLE_SIZES = {"Embedding": "input_dim", "one_hot": "depth"}
+_LOW_AGREEMENT = 0.9
 
 
 class Comparison:
@@ -33,7 +35,13 @@ class Comparison:
         self._heads = model.graph.heads
         self._names = model.graph.to_symbol().list_outputs()
         graph, self._cuts = selections.cut(model.inference_graph, detach=False)
-        self._original = self._run(graph, model.params, "original")
+        # Token ids are read where they are looked up, since a graph may slice or shift its input.
+        lookups = [node for node in graph.nodes if node.op in _TABLE_SIZES]
+        self._lookups = dict(enumerate(lookups, len(graph.heads)))
+        ids = [Entry(Node("_copy", f"{node.name}_ids", {}, node.inputs[:1])) for node in lookups]
+        self._original = self._run(
+            Graph([*graph.heads, *ids], graph.attrs), model.params, "original"
+        )
         for number, name in enumerate(self._names):
             values = [run[number] for run in self._original if run[number].size]
             if values and not any(numpy.isfinite(each).any() for each in values):
@@ -65,11 +73,34 @@ class Comparison:
             )
         ]
 
-    def notes(self) -> list[str]:
-        return [
+    def notes(self, outputs: Sequence[Mapping[str, Any]]) -> list[str]:
+        """What the errors in `outputs` do not show."""
+        constant = [
             f"The original's output {name!r} is constant on this data, which is weak evidence."
             for number, name in enumerate(self._names)
             if all(_is_constant(run[number]) for run in self._original)
+        ]
+        disagreeing = [
+            f"Only {share:.1%} of the picks in {each['name']!r} agree with the original's. That "
+            "does not decide the verdict, since near ties change places; check it on real data."
+            for each in outputs
+            if (share := each["selection_agreement"]) is not None and share < _LOW_AGREEMENT
+        ]
+        return constant + disagreeing + self._token_notes()
+
+    def _token_notes(self) -> list[str]:
+        """MXNet clips or truncates a bad id in silence, so both models agree on nonsense."""
+        faults: dict[str, dict[str, None]] = {}
+        for place, node in self._lookups.items():
+            size = int(node.attrs[_TABLE_SIZES[node.op]])
+            for ids in (run[place] for run in self._original):
+                if ((ids < 0) | (ids >= size)).any():
+                    faults.setdefault(f"outside 0 to {size - 1}", {})[node.name] = None
+                if (ids != numpy.rint(ids)).any():
+                    faults.setdefault("not whole numbers", {})[node.name] = None
+        return [
+            f"Some token ids for {some(names)} are {fault}, which is weak evidence; check the data."
+            for fault, names in faults.items()
         ]
 
     def _run_on_choices(self, graph: Graph, params: Mapping[str, NDArray]) -> Runs:

@@ -65,6 +65,7 @@ class Converter:
             for node in graph.variables
             if node.name in params
         }
+        self.float64 = [name for name, dtype in self._given.items() if dtype == "float64"]
         self._known = {node.name for node in graph.all_nodes()}
         wide, _ = widened(_without_added_casts(graph), self._given)
         if not all(node.declared_dtype for node in wide.variables):
@@ -98,13 +99,13 @@ class Converter:
 
     def convertible(self) -> list[str]:
         """The layers for which staying in float32 makes a difference."""
-        kept = self.already_kept()
+        kept, float64 = self.already_kept(), set(self.float64)
         return [
             layer.name
             for layer in self.layers.values()
             if layer.name not in kept
             and (
-                (layer.computes_low and self.compute_low)
+                (layer.computes_low and self.compute_low and float64.isdisjoint(layer.weights))
                 or (self._narrow_storage and not self._narrowable.isdisjoint(layer.weights))
             )
         ]

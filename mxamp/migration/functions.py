@@ -207,7 +207,8 @@ def _copies(originals: Mapping[str, NDArray], arrays: Mapping[str, NDArray]) -> 
 def _convert_safely(converter: Converter, excluded: set[str]) -> Converted:
     if layers := [name for name in converter.overflowing() if name not in excluded]:
         warnings.warn(
-            f"keeping {some(layers)} in float32: a weight overflows {converter.policy.dtype}",
+            f"keeping {some(layers)} in float32: a weight overflows {converter.policy.dtype}. "
+            "Activations may overflow too; mxamp.migrate checks the result against data",
             stacklevel=3,
         )
     return converter.convert(excluded.union(layers))

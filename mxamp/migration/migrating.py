@@ -12,9 +12,17 @@ from typing import Any
 from mxamp._files import PathLike
 from mxamp.casting.policy import make_policy
 from mxamp.migration import reports
-from mxamp.migration.checkpoint import checkpoint_paths, locate, read_model, staged, write_model
+from mxamp.migration.checkpoint import (
+    check_replaceable,
+    checkpoint_paths,
+    locate,
+    read_model,
+    staged,
+    write_model,
+)
 from mxamp.migration.comparison import Comparison
 from mxamp.migration.conversion import Converter
+from mxamp.migration.emulation import has_low_values
 from mxamp.migration.messages import count
 from mxamp.migration.profile import LayerRanges, measure_ranges
 from mxamp.migration.progress import Progress, progress_bar
@@ -54,6 +62,7 @@ def migrate(
     sources, written = locate(symbol, params), checkpoint_paths(output)
     outputs = [*written, *([Path(report)] if report is not None else [])]
     reports.check_outputs(outputs, sources)
+    check_replaceable(output)
     with progress_bar(progress, 4) as bar:
         bar.step("reading")
         model = read_model(*sources)
@@ -83,11 +92,12 @@ class _Migration:
     ) -> None:
         self._samples, self._dtype, self._tolerance, self._bar = samples, dtype, tolerance, bar
         self._converter = self._converter_for(target)
+        reports.refuse_float64(self._converter)
         self._excluded = self._converter.resolve(exclude)
         bar.step("running the original")
         self._comparison = Comparison(samples)
         self._ranges = cache(self._measure_ranges)
-        self._notes = self._comparison.notes()
+        self._notes: list[str] = []
         self._runs = 0
 
     def run(
@@ -97,14 +107,14 @@ class _Migration:
         converter = self._converter
         source = {"symbol": str(sources[0]), "params": str(sources[1])}
         report = reports.new_report("convert", source, self._samples, converter, self._tolerance)
-        report["notes"] += self._notes
         before, after = sum(path.stat().st_size for path in sources), None
         kept = search.kept if found else self._closest(search)
         result = converter.convert(kept)
         arrays = converter.arrays(result.dtypes)
         self._bar.expect(1)
         self._bar.step("verifying")
-        if not found:
+        # Kept layers can share the weights of all the others.
+        if not (found and has_low_values(result.graph)):
             outputs = self._comparison.outputs(result.graph, arrays)
         else:
             with suppress(_Rejected), staged(*written) as scratch:
@@ -131,6 +141,7 @@ class _Migration:
             size_ratio=None if after is None else after / before,
         )
         report["verdict"] = _verdict(report)
+        report["notes"] += self._comparison.notes(outputs) + self._notes
         if with_layers:
             rows = reports.layer_rows(converter, self._ranges(), kept)
             rows.sort(key=lambda row: (row["name"] not in kept, -reports.overflow_share(row)))
@@ -189,7 +200,11 @@ def _verdict(report: Report) -> str:
             f"within the tolerance of {tolerance}."
         )
     if report["worst_error"] <= report["tolerance"]:
-        return "Nothing can be converted: every layer needs float32. No model was written."
+        if any(each["cause"] != "excluded" for each in report["float32_layers"]):
+            cause = "every layer needs float32"
+        else:
+            cause = "the exclusions leave no layer" if kept else "no layer gains from it"
+        return f"Nothing can be converted: {cause}. No model was written."
     return (
         f"No conversion to {report['dtype']} meets the tolerance of {tolerance}: the closest has "
         f"an error of {error}. No model was written."

@@ -42,7 +42,7 @@ def as_html(report: Report) -> str:
     title = _text(f"mxamp {report['command']}: {names[0]}")
     facts = [report_text.evidence(report), *report["notes"]]
     if report.get("files"):
-        facts.append(f"Wrote {' and '.join(report['files'])}: {report_text.sizes(report)}.")
+        facts += report_text.written(report)
     if "recommended_loss_scale" in report:
         facts.insert(0, report_text.scale_text(report))
     outputs = [map(_cell, report_text.output_cells(each)) for each in report["outputs"]]

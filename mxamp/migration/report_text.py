@@ -14,6 +14,8 @@ OUTPUT_HEADINGS = ("Output", "Error", "Remark")
 
 def as_text(report: Report) -> str:
     lines = [report["verdict"], evidence(report), ""]
+    if "params" in report["source"]:  # a prefix leaves the epoch open
+        lines.insert(2, f"Read {' and '.join(report['source'].values())}.")
     lines += _table(OUTPUT_HEADINGS, [output_cells(each) for each in report["outputs"]])
     if report.get("float32_layers"):
         lines += ["", f"In float32, after {count(report['runs'], 'run')}:"]
@@ -22,7 +24,7 @@ def as_text(report: Report) -> str:
         lines += ["", *_layer_table(report["layers"])]
     closing = [f"Note: {note}" for note in report["notes"]]
     if report.get("files"):
-        closing.append(f"Wrote {' and '.join(report['files'])}: {sizes(report)}.")
+        closing += written(report)
     return "\n".join(map(printable, lines + ([""] if closing else []) + closing))
 
 
@@ -36,11 +38,16 @@ def evidence(report: Report) -> str:
     return f"Compared with the original on {count(report['samples'], kind)}, with {how}."
 
 
-def sizes(report: Report) -> str:
-    return (
-        f"{report['converted_bytes']:,} bytes, {report['size_ratio']:.2f} of the original "
-        f"{report['original_bytes']:,}"
-    )
+def written(report: Report) -> list[str]:
+    lines = [
+        f"Wrote {' and '.join(report['files'])}: {report['converted_bytes']:,} bytes, "
+        f"{report['size_ratio']:.2f} of the original {report['original_bytes']:,}."
+    ]
+    if report["target"] == "gpu":
+        lines.append(
+            "Plain MXNet runs them on a GPU only. On a CPU, use mxamp.load_model or --target cpu."
+        )
+    return lines
 
 
 def output_cells(output: Report) -> tuple[str, str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 from mxamp._mxnet.dtypes import low_dtype
 from mxamp._version import VERSION
 from mxamp.migration.conversion import Converter
+from mxamp.migration.messages import some
 from mxamp.migration.profile import LayerRanges
 from mxamp.migration.ranges import Range
 from mxamp.migration.running import shapes_of
@@ -55,6 +56,15 @@ def check_outputs(outputs: Iterable[Path], inputs: Collection[Path]) -> None:
         taken.append(path)
 
 
+def refuse_float64(converter: Converter) -> None:
+    """float64 is somebody's choice, and the graph pass leaves it alone."""
+    if converter.float64 and not converter.convertible():
+        raise ValueError(
+            f"the model is float64 ({some(converter.float64, 1)}), which mxamp does not convert; "
+            "cast it to float32 first, as with net.cast('float32') before export"
+        )
+
+
 def _is_same(a: Path, b: Path) -> bool:
     if a.exists() and b.exists():
         return a.samefile(b)
@@ -69,6 +79,9 @@ def new_report(
     tolerance: float,
 ) -> Report:
     shapes = shapes_of(samples.batches[0])
+    notes = [WEAK_EVIDENCE] * bool(samples.random_inputs) + list(samples.model.notes)
+    if converter.float64:
+        notes.append(f"float64 is not converted: {some(converter.float64)}.")
     return {
         "format_version": REPORT_FORMAT,
         "mxamp_version": VERSION,
@@ -82,7 +95,7 @@ def new_report(
         "samples": samples.size,
         "batch_shapes": {name: list(shapes[name]) for name in samples.model.inputs},
         "random_input": bool(samples.random_inputs),
-        "notes": [WEAK_EVIDENCE] * bool(samples.random_inputs) + list(samples.model.notes),
+        "notes": notes,
     }
 
 

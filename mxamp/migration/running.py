@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -15,6 +16,8 @@ import numpy
 
 Shapes = Mapping[str, tuple[int, ...]]
 Found = dict[Entry, tuple[int, ...]]
+
+_MAX_BUILT_IN_BATCH = 4096
 
 
 @contextmanager
@@ -56,6 +59,23 @@ def shape_error(graph: Graph, shapes: Shapes) -> Exception | None:
     for old, new in reshapes:
         if old in found and new in found and math.prod(found[old]) != math.prod(found[new]):
             return ValueError(f"{new.node.name} cannot reshape {found[old]} to {found[new]}")
+    return None
+
+
+def built_in_batch(graph: Graph, shapes: Shapes) -> int | None:
+    """The batch size at which these shapes fit, for a graph that spells one out."""
+    extents = set()
+    for node in graph.nodes:
+        numbers = [int(n) for n in re.findall(r"-?\d+", node.attrs.get("shape", ""))]
+        # Only a reshape that leaves nothing open can have its batch axis elsewhere than first.
+        extents.update(numbers if min(numbers, default=0) > 0 else numbers[:1])
+    # Divisors too, since a batch is often merged with a time axis.
+    sizes = [
+        n for n in range(1, _MAX_BUILT_IN_BATCH + 1) if any(e > 0 and e % n == 0 for e in extents)
+    ]
+    for size in sizes:
+        if not shape_error(graph, {name: (size, *shape[1:]) for name, shape in shapes.items()}):
+            return size
     return None
 
 

@@ -20,7 +20,14 @@ from mxamp.migration import sniffing
 from mxamp.migration.checkpoint import Model
 from mxamp.migration.labels import label_shapes
 from mxamp.migration.messages import mxnet_cause, some, suggestion
-from mxamp.migration.running import Shapes, from_numpy, shape_error, shapes_of, to_numpy
+from mxamp.migration.running import (
+    Shapes,
+    built_in_batch,
+    from_numpy,
+    shape_error,
+    shapes_of,
+    to_numpy,
+)
 
 import numpy
 
@@ -56,7 +63,7 @@ def prepare_samples(model: Model, data: Any, shapes: Any, split: bool = True) ->
     if lacking := [name for name in random if name not in wanted]:
         raise ValueError(
             f"no sample for the input {some(lacking, 8)}; give --data {lacking[0]}=FILE.npy, "
-            f"or --shape {lacking[0]}=1,3,224,224 for random input"
+            f"or --shape {lacking[0]}=SIZE,SIZE,... with its sizes for random input"
         )
     if len(sizes := {len(arrays) for arrays in given.values()}) > 1:
         raise ValueError("each input needs the same number of data files")
@@ -65,9 +72,13 @@ def prepare_samples(model: Model, data: Any, shapes: Any, split: bool = True) ->
     for number in range(max(sizes, default=1)):
         arrays = {name: _shaped(name, each[number], wanted) for name, each in given.items()}
         arrays.update({name: _random(model, name, wanted[name], generator) for name in random})
-        model, parts = _fitted(model, arrays, split)
+        model, parts, length = _fitted(model, arrays, split)
         batches += [_on_cpu(model, part) for part in parts]
-        count += sum(len(part[model.inputs[0]]) for part in parts)
+        count += length
+    for name in wanted:
+        if name in given and all(each.shape[1:] == wanted[name][1:] for each in given[name]):
+            note = f"The shape given for {name!r} is ignored, since there is data for it."
+            model = replace(model, notes=(*model.notes, note))
     if zeroed := [name for name in model.read_labels if name not in given]:
         note = f"An output reads {some(zeroed)}, which got zeros; --data NAME=FILE gives values."
         model = replace(model, notes=(*model.notes, note))
@@ -212,8 +223,11 @@ def _random(model: Model, name: str, shape: tuple[int, ...], generator: Any) -> 
     return (values * 256 if dtype == "uint8" else values).astype(dtype)
 
 
-def _fitted(model: Model, arrays: Arrays, split: bool) -> tuple[Model, list[Arrays]]:
-    """The first reading of the model, and of the data's axes, under which all shapes agree."""
+def _fitted(model: Model, arrays: Arrays, split: bool) -> tuple[Model, list[Arrays], int]:
+    """The first reading of the model, and of the data's axes, under which all shapes agree.
+
+    Returns it with the batches and the number of samples.
+    """
     readings = model.readings()
     first_error = None
     for added in range(3):  # a batch axis, then one for a single channel too
@@ -223,10 +237,25 @@ def _fitted(model: Model, arrays: Arrays, split: bool) -> tuple[Model, list[Arra
                 shapes = {tuple(shapes_of(part).items()) for part in parts}
                 errors = (shape_error(reading.inference_graph, dict(each)) for each in shapes)
                 if not (error := next(filter(None, errors), None)):
-                    return reading, parts
+                    return reading, parts, len(padded[model.inputs[0]])
                 first_error = first_error or error
     assert first_error is not None
     given = ", ".join(f"{name}={values.shape}" for name, values in arrays.items())
+    length, *other_lengths = {len(values) for values in arrays.values()}
+    for reading in [] if other_lengths else readings:
+        if size := built_in_batch(reading.inference_graph, shapes_of(arrays)):
+            if length < size or not split:
+                raise ValueError(
+                    f"the input shape {given} does not fit: the graph has a batch size of {size} "
+                    f"built in; give {'at least' if split else 'exactly'} {size} samples"
+                )
+            # The last batch overlaps the one before it, if that is what fills it.
+            starts = [min(start, length - size) for start in range(0, length, size)]
+            return (
+                reading,
+                [{k: v[i : i + size] for k, v in arrays.items()} for i in starts],
+                length,
+            )
     hint = ""
     if any(values.ndim >= 3 and values.shape[-1] in (1, 3) for values in arrays.values()):
         hint = "; if the channels come last, move them to axis 1"

@@ -53,7 +53,7 @@ class Search:
                 self._keep_overflowing(candidates, ranges)
             if not self._passes():
                 self._keep_sensitive([name for name in candidates if name not in self.kept], ranges)
-        is_all_kept = bool(candidates) and all(name in self.kept for name in candidates)
+        is_all_kept = all(name in self.kept for name in candidates)
         return not is_all_kept and self._passes()
 
     def _passes(self, more: Collection[str] = ()) -> bool:
