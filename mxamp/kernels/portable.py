@@ -13,9 +13,11 @@ from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp.kernels.interface import Coefficients, Kernels, Rule, Scan, Tensor, Update
 
+import numpy
+
 _MAX_ARRAYS = 200  # one more crashes multi_all_finite
 # On a CPU, multi_all_finite costs its largest array times the number of arrays, and then some.
-_MAX_GROUPED_ON_CPU = 2048
+_SMALL_ON_CPU = 2048
 
 
 class PortableKernels(Kernels):
@@ -72,7 +74,7 @@ def _finite_flags(arrays: Sequence[NDArray]) -> list[NDArray]:
         dtype, size, ctx = dtype_of(values), values.size, values.context
         if size == 0 or "float" not in dtype:
             continue
-        goes_alone = size > _MAX_GROUPED_ON_CPU and ctx.device_type != "gpu"
+        goes_alone = size > _SMALL_ON_CPU and ctx.device_type != "gpu"
         # Both operators reject bfloat16, and a CPU checks float16 faster by widening it first.
         if dtype == "bfloat16" or (dtype == "float16" and goes_alone):
             values, dtype = converted(values, FLOAT32), FLOAT32
@@ -97,23 +99,42 @@ def _read(scalars: Sequence[NDArray]) -> list[float]:
     return call("Concat", *on_host, dim=0, num_args=len(on_host)).asnumpy().tolist()
 
 
+def _same_bytes(a: NDArray, b: NDArray) -> bool:
+    return numpy.array_equal(a.asnumpy().view("uint16"), b.asnumpy().view("uint16"))
+
+
 class _Adagrad(Update):
     def __init__(self, kernels: Kernels, tensors: Sequence[Tensor]) -> None:
         self._kernels = kernels
         self._tensors = [(i, tensor) for i, tensor in enumerate(tensors) if tensor.weight.size]
+        self._written: dict[int, NDArray] = {}
 
     def run(self, coefficients: Coefficients) -> None:
+        # A CPU converts float16 in software. Comparing bytes with what the last step wrote shows
+        # much faster that the user has set nothing, and the master can stay as it is.
+        untouched = {
+            position
+            for position, tensor in self._tensors
+            if position in self._written and _same_bytes(tensor.weight, self._written[position])
+        }
         for position, tensor in self._tensors:
-            step = self._step_rows if is_sparse(tensor.grad) else self._step
-            step(tensor, position, coefficients)
+            if is_sparse(tensor.grad):
+                self._step_rows(tensor, position, coefficients)
+                continue
+            weight = tensor.weight
+            self._step(tensor, position, coefficients, position in untouched)
+            is_worth_it = weight.size > _SMALL_ON_CPU and weight.context.device_type != "gpu"
+            if tensor.master is not None and is_worth_it:
+                copy = self._written.get(position)
+                self._written[position] = weight.copyto(weight.context if copy is None else copy)
 
-    def _step(self, tensor: Tensor, position: int, k: Coefficients) -> None:
+    def _step(self, tensor: Tensor, position: int, k: Coefficients, untouched: bool) -> None:
         weight, grad, master, (history,) = tensor
-        dtype = dtype_of(weight)
         if master is None:
             grad = call("_mul_scalar", grad, scalar=k.rescale)
         else:
-            self._kernels.adopt_weight(master, weight)
+            if not untouched:
+                self._kernels.adopt_weight(master, weight)
             grad = converted(grad, FLOAT32)
             call("_mul_scalar", grad, scalar=k.rescale, out=grad)
         if math.isfinite(k.clip):
@@ -127,7 +148,7 @@ class _Adagrad(Update):
         wide = weight if master is None else master
         call("sgd_update", wide, grad, lr=k.lrs[position], wd=k.wds[position], out=wide)
         if master is not None:
-            converted(master, dtype, out=weight)
+            converted(master, dtype_of(weight), out=weight)
 
     def _step_rows(self, tensor: Tensor, position: int, k: Coefficients) -> None:
         rows = tensor.grad.indices
@@ -136,7 +157,7 @@ class _Adagrad(Update):
         whole = (tensor.weight, tensor.master, *tensor.states)
         parts: list[Any] = [None if a is None else call("take", a, rows) for a in whole]
         weight, master, history = parts
-        self._step(Tensor(weight, tensor.grad.data, master, (history,)), position, k)
+        self._step(Tensor(weight, tensor.grad.data, master, (history,)), position, k, False)
         index = rows.reshape(1, -1)
         for array, part in zip(whole, parts):
             if array is not None:

@@ -169,3 +169,16 @@ def test_adagrad_rejects_negative_settings(name):
 def test_adagrad_refuses_a_gradient_of_another_shape():
     with pytest.raises(ValueError, match="gradient"):
         mx.optimizer.get_updater(mxamp.AdaGrad())(0, mx.nd.ones(9), mx.nd.ones(2))
+
+
+@pytest.mark.parametrize("dtype", LOW)
+def test_one_value_set_in_a_large_weight_wins_and_the_others_keep_their_masters(dtype):
+    weight = parameter(np.ones(5001), dtype)
+    trainer = trainer_for(weight, "adagrad", {"learning_rate": 2**-14}, mxamp.LossScaler(1))
+    for slope in (1, 0, 0):
+        backward(trainer, (weight, slope))
+        trainer.step(1)
+    weight.set_data(array([1] * 5000 + [3], dtype))
+    backward(trainer, (weight, 0))
+    trainer.step(1)
+    np.testing.assert_allclose(master_of(trainer), [1 - 2**-14] * 5000 + [3], rtol=1e-7)

@@ -8,6 +8,8 @@
 
 namespace {
 
+const int64_t kPrefetchDistance = 512;  // values
+
 // Calls body(Lanes, index) over n values, and body(ScalarLanes, index) over what is left.
 template <typename Lanes, typename Body>
 MXAMP_INLINE void sweep(int64_t n, Body body) {
@@ -21,10 +23,16 @@ template <typename Bits>
 bool no_full_exponent(const void* values, int64_t n, Bits exponent) {
   const Bits* bits = static_cast<const Bits*>(values);
   Bits largest = 0;
-  for (int64_t i = 0; i < n; ++i) {
+  const auto take = [&](int64_t i) {
     const Bits masked = bits[i] & exponent;
     largest = masked > largest ? masked : largest;
+  };
+  // One stream of reads leaves the memory system idle part of the time; four do not.
+  const int64_t quarter = n / 4;
+  for (int64_t i = 0; i < quarter; ++i) {
+    take(i), take(i + quarter), take(i + 2 * quarter), take(i + 3 * quarter);
   }
+  for (int64_t i = 4 * quarter; i < n; ++i) take(i);
   return largest != exponent;
 }
 
@@ -89,6 +97,14 @@ void update_run(const UpdateRun run, int64_t n, const Coefficients k) {
   const T* grad = static_cast<const T*>(run.grad);
   T* weight = static_cast<T*>(run.weight);
   sweep<Lanes>(n, [=](auto lanes, int64_t i) __attribute__((always_inline)) {
+    // The hardware's prefetcher stops at each page's end, and here are up to five streams.
+    const int64_t ahead = i + kPrefetchDistance;
+    if (i % 16 == 0 && ahead < n) {
+      __builtin_prefetch(grad + ahead);
+      __builtin_prefetch(weight + ahead);
+      if (kHasMaster) __builtin_prefetch(run.master + ahead);
+      for (int s = 0; s < R::kStates; ++s) __builtin_prefetch(run.state[s] + ahead);
+    }
     auto w = lanes.load(weight + i);
     if (kHasMaster) {
       // A weight that is no longer its master's rounding was set by the user, and wins.
