@@ -14,6 +14,11 @@ def classic(array: NDArray) -> NDArray:
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
 
 
+def same_kind(array: NDArray, model: NDArray) -> NDArray:
+    """A classic array as an `mx.np` one, if `model` is."""
+    return array.as_np_ndarray() if isinstance(model, mx.np.ndarray) else array
+
+
 def in_current_front_end(array: NDArray) -> NDArray:
     return array.as_np_ndarray() if mx.is_np_array() else array
 
@@ -57,8 +62,8 @@ def run_steps(array: NDArray, steps: list[Step], out: NDArray | None = None) -> 
 
 def converted(array: NDArray, dtype: str, out: NDArray | None = None) -> NDArray:
     """A copy of a dense array in `dtype`, rounded to nearest."""
-    if array.size == 0:
-        return empty(array.shape, array.context, dtype) if out is None else out
+    if array.size == 0:  # MKLDNN's operators fail on these
+        return same_kind(empty(array.shape, array.context, dtype), array) if out is None else out
     return run_steps(array, cast_steps(dtype_of(array), dtype), out)
 
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import converted, fill_zeros, is_sparse, run_steps, scaled
+from mxamp._mxnet.arrays import converted, fill_zeros, is_sparse, run_steps, same_kind, scaled
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp.casting import own_gradient, scope, table
@@ -98,7 +98,7 @@ def _as(lowering: Lowering, array: NDArray, want: Form | None) -> NDArray:
         steps = guarded(steps, dtype)
     if mx.autograd.is_recording() and not steps[-1][0].startswith(NATIVE_PREFIX):
         result = _as_one_operator(tuple((op, *attrs.items()) for op, attrs in steps))(array)
-        return result.as_np_ndarray() if isinstance(array, mx.np.ndarray) else result
+        return same_kind(result, array)
     return run_steps(array, steps)
 
 

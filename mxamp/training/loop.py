@@ -16,11 +16,11 @@ from mxamp.casting.control import keep_hooks
 from mxamp.casting.own_gradient import set_gradient_scale
 from mxamp.errors import AmpError
 from mxamp.scaling.schedule import checked
-from mxamp.training import outcome
+from mxamp.training import outcome, watch
 from mxamp.training.outcome import StepResult
 from mxamp.training.progress import Loan, Progress, Round
 from mxamp.training.statistics import Snapshot
-from mxamp.training.trainer import AmpTrainer, wrapped_trainers
+from mxamp.training.trainer import AmpTrainer
 from mxamp.training.wrapping import fit_default_scaler
 
 
@@ -40,6 +40,7 @@ def scale_loss(loss: Any, trainer: Any) -> Iterator[Any]:
     if trainers[0].loss_scaler.enabled or round_.scale != 1:
         round_.add_losses(losses)
         losses = [multiplied(each, round_.scale) for each in losses]
+    watch.count_pass()
     bystanders = _bystanders()
     for other in bystanders:
         other._statistics.take(other._gradients.statistics)
@@ -176,6 +177,7 @@ def _join(trainers: list[AmpTrainer]) -> Round:
     for each in trainers:
         progress, gradients = each._progress, each._gradients
         progress.loan = None
+        watch.mark_in_use(each)
         if progress.round is round_:
             continue
         if progress.round is not None:  # it has not stepped, and its gradients come along
@@ -225,7 +227,7 @@ def _bystanders() -> list[AmpTrainer]:
     """Other Trainers that have no gradients yet, and may get some from this backward pass."""
     return [
         other
-        for other in list(wrapped_trainers)
+        for other in watch.watched()
         if other._progress.round is None
         and all(param._trainer is other for param in other._params)
         and not other._gradients.fresh().any()
@@ -243,6 +245,7 @@ def _lend_scale(round_: Round, lender: AmpTrainer, other: AmpTrainer) -> None:
             fresh |= earlier.fresh
         other._progress.loan = Loan(round_.scale, lender.loss_scaler, fresh)
         other._gradients.set_fresh(False)
+        watch.mark_in_use(other)
 
 
 def _warn_of_underflow(trainer: AmpTrainer) -> None:

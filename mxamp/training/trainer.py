@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import weakref
+import warnings
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from mxamp.casting.own_gradient import set_gradient_scale
 from mxamp.errors import AmpError
 from mxamp.kernels import scan
 from mxamp.scaling.scaler import LossScaler
-from mxamp.training import outcome, reduction, saving
+from mxamp.training import outcome, reduction, saving, watch
 from mxamp.training.gradients import Gradients, Mask
 from mxamp.training.outcome import StepResult
 from mxamp.training.progress import Progress, Round
@@ -27,8 +27,6 @@ import numpy
 
 # To the type checker this is a Trainer; at run time the user's class supplies that part.
 _Trainer: Any = mx.gluon.Trainer if TYPE_CHECKING else object
-
-wrapped_trainers: weakref.WeakSet[AmpTrainer] = weakref.WeakSet()
 
 
 class AmpTrainer(Mixin, _Trainer):
@@ -67,6 +65,10 @@ class AmpTrainer(Mixin, _Trainer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cached_gradients": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        watch.mark_in_use(self)
 
     @property
     def _amp_loss_scaler(self) -> LossScaler | None:
@@ -178,6 +180,13 @@ class AmpTrainer(Mixin, _Trainer):
                 progress.round = Round(loan.scale, loan.scaler, [self], is_loan=True)
             else:
                 progress.round = Round(1.0, self.loss_scaler, [self], was_scaled=False)
+                if fresh.any() and not watch.is_watched(self):
+                    warnings.warn(
+                        "this Trainer was long idle and is taking its gradients as unscaled. If "
+                        "they come from another Trainer's scale_loss, name both in that call.",
+                        stacklevel=2,
+                    )
+        watch.mark_in_use(self)
         return progress.round
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
@@ -259,7 +268,7 @@ def _decide(round_: Round) -> StepResult:
         for member in members:
             member._discard()
         # The batch may have passed through other Trainers' layers too, as a GAN's critic.
-        for trainer in {*members, *wrapped_trainers}:
+        for trainer in {*members, *watch.watched()}:
             trainer._statistics.restore_if_spoilt(trainer._gradients.statistics)
     # The lender of a scale counts the step; it only needs to hear of an overflow that it missed.
     scaler = round_.scaler

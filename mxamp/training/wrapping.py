@@ -13,10 +13,10 @@ from mxamp.casting import scope
 from mxamp.casting.control import keep_hooks
 from mxamp.errors import AmpError
 from mxamp.scaling.scaler import LossScaler
-from mxamp.training import reduction, saving
+from mxamp.training import reduction, saving, watch
 from mxamp.training.progress import Progress
 from mxamp.training.statistics import Snapshot
-from mxamp.training.trainer import AmpTrainer, wrapped_trainers
+from mxamp.training.trainer import AmpTrainer
 
 
 def init_trainer(trainer: Any, scaler: LossScaler | None = None) -> Any:
@@ -74,7 +74,7 @@ def _wrap(trainer: Any) -> None:
     trainer._progress, trainer._statistics = Progress(), Snapshot()
     trainer._statistics.take(trainer._gradients.statistics)
     fit_default_scaler(trainer)
-    wrapped_trainers.add(trainer)
+    watch.mark_in_use(trainer)
 
 
 def _leave_kvstore(trainer: Any) -> dict[int, Any]:

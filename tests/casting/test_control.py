@@ -343,3 +343,10 @@ def test_zero_grad_after_a_bfloat16_cast(numpy_mode):
     assert values_of(net.weight.grad()) == 1
     net.collect_params().zero_grad()
     assert values_of(net.weight.grad()) == 0
+
+
+def test_an_empty_numpy_array_stays_one():
+    mx.npx.set_np()
+    with mxamp.autocast():
+        product = mx.np.dot(mx.np.ones((0, 2)), mx.np.ones((2, 3)))
+    assert isinstance(product, mx.np.ndarray) and product.asnumpy().shape == (0, 3)

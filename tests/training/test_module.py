@@ -26,7 +26,8 @@ def data():
 def fit(module, epochs=3, **options):
     mx.random.seed(0)
     options = {"optimizer_params": SETTINGS, "initializer": mx.init.Xavier(), **options}
-    module.fit(data(), num_epoch=epochs, **options)
+    # Without a wait, stock Module's running statistics vary from run to run under a Custom head.
+    module.fit(data(), num_epoch=epochs, batch_end_callback=lambda _: nd.waitall(), **options)
     return weights(module)
 
 
