@@ -24,8 +24,14 @@ def deconvolve(
     kernel = tuple(map(int, re.findall(r"\d+", str(attrs["kernel"]))))
     filters, groups = int(attrs["num_filter"]), int(attrs.get("num_group", 1))
     positions, ones = math.prod(kernel), (1,) * len(kernel)
-    channels = filters * positions
+    # The backward of a one-filter deconvolution fails when its channels fill MKLDNN's blocks of 8
+    # or 16. An odd number never does, so an even kernel gets a spare position of zeros.
+    slots = positions | 1
+    channels = filters * slots
 
+    if slots > positions:
+        weight = apply("Reshape", weight, shape=(1, 1, -1, positions))
+        weight = apply("Pad", weight, mode="constant", pad_width=(0, 0, 0, 0, 0, 0, 0, 1))
     weight = apply("Reshape", weight, shape=(groups, -1, channels // groups))
     weight = apply(
         "Reshape", apply("SwapAxis", weight, dim1=1, dim2=2), shape=(channels, -1, *ones)
@@ -35,9 +41,9 @@ def deconvolve(
 
     # Each filter is placed on its own, so the filters join the batch for this step.
     same_extent = (0,) * len(kernel)
-    products = apply("Reshape", products, shape=(-1, positions, *same_extent))
-    identity = apply("_eye", N=positions, dtype="float32")
-    identity = apply("Reshape", identity, shape=(positions, 1, *kernel))
+    products = apply("Reshape", products, shape=(-1, slots, *same_extent))
+    identity = apply("_eye", N=slots, M=positions, dtype="float32")
+    identity = apply("Reshape", identity, shape=(slots, 1, *kernel))
     placing = {**attrs, "num_filter": 1, "num_group": 1, "no_bias": True}
     result = apply("Deconvolution", products, identity, **placing)
     result = apply("Reshape", result, shape=(-1, filters, *same_extent))
