@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mxamp._mxnet import Context, NDArray, mx
-from mxamp._mxnet.dtypes import FLOAT32, dtype_of, numpy_dtype
+from mxamp._mxnet import Context, NDArray, Symbol, mx
+from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, numpy_dtype
 from mxamp._mxnet.operators import call
 
 
@@ -14,13 +14,14 @@ def classic(array: NDArray) -> NDArray:
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
 
 
-def same_kind(array: NDArray, model: NDArray) -> NDArray:
-    """A classic array as an `mx.np` one, if `model` is."""
-    return array.as_np_ndarray() if isinstance(model, mx.np.ndarray) else array
+def same_kind(value: NDArray | Symbol, model: NDArray | Symbol) -> NDArray | Symbol:
+    """A classic array or symbol as an `mx.np` one, if `model` is."""
+    is_numpy = isinstance(model, (mx.np.ndarray, mx.sym.numpy._Symbol))
+    return value.as_np_ndarray() if is_numpy else value
 
 
-def in_current_front_end(array: NDArray) -> NDArray:
-    return array.as_np_ndarray() if mx.is_np_array() else array
+def in_current_front_end(value: NDArray | Symbol) -> NDArray | Symbol:
+    return value.as_np_ndarray() if mx.is_np_array() else value
 
 
 def is_sparse(array: NDArray) -> bool:
@@ -65,6 +66,10 @@ def converted(array: NDArray, dtype: str, out: NDArray | None = None) -> NDArray
     if array.size == 0:  # MKLDNN's operators fail on these
         return same_kind(empty(array.shape, array.context, dtype), array) if out is None else out
     return run_steps(array, cast_steps(dtype_of(array), dtype), out)
+
+
+def at_least_float32(array: NDArray) -> NDArray:
+    return converted(array, FLOAT32) if dtype_of(array) in LOW else array
 
 
 def with_values(array: NDArray, values: NDArray) -> NDArray:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from mxamp._mxnet import Context, NDArray, Symbol, mx
+from mxamp._mxnet.arrays import in_current_front_end
 
 _block = mx.gluon.block
 
@@ -41,12 +42,15 @@ def cached_trace(block: Any) -> Trace | None:
     return Trace([each.name for each in inputs], symbol, structure_of(block))
 
 
+def default_input_names(count: int) -> list[str]:
+    """What Gluon calls the inputs of a block that it traces."""
+    return ["data"] if count == 1 else [f"data{i}" for i in range(count)]
+
+
 def fresh_trace(block: Any, input_count: int) -> Trace:
     """Trace `block` without leaving a graph cached on it."""
-    names = ["data"] if input_count == 1 else [f"data{i}" for i in range(input_count)]
-    inputs = [mx.sym.var(name) for name in names]
-    if mx.util.is_np_array():
-        inputs = [each.as_np_ndarray() for each in inputs]
+    names = default_input_names(input_count)
+    inputs = [in_current_front_end(mx.sym.var(name)) for name in names]
     outputs, form = _block._flatten(block(*inputs), "output")
     symbol = mx.sym.Group([each.as_nd_ndarray() if _is_numpy(each) else each for each in outputs])
     return Trace(names, symbol, Structure([0] * input_count, form))
@@ -73,7 +77,7 @@ def set_structure(block: Any, structure: Structure) -> None:
 def load_value(param: Any, array: NDArray, dtype: Any, contexts: list[Context]) -> None:
     """Initialise a fresh parameter with a copy of `array`, whatever its dtype."""
     param._dtype, param._shape = dtype, array.shape
-    param._init_impl(array.as_np_ndarray() if mx.util.is_np_array() else array, contexts)
+    param._init_impl(in_current_front_end(array), contexts)
 
 
 class Buckets(NamedTuple):

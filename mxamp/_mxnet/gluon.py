@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from mxamp._mxnet import NDArray, Symbol, mx
-from mxamp._mxnet.arrays import in_current_front_end
+from mxamp._mxnet.arrays import in_current_front_end, same_kind
 from mxamp._mxnet.operators import call
 
 import numpy
@@ -29,7 +29,7 @@ def cached_symbol(block: Any) -> Symbol:
 
 def replace_symbol(block: Any, symbol: Symbol) -> None:
     inputs, old = block._cached_graph
-    block._cached_graph = inputs, _same_kind(symbol, old)
+    block._cached_graph = inputs, same_kind(symbol, old)
 
 
 def forget_graph(block: Any) -> None:
@@ -48,16 +48,12 @@ def make_cached_op(block: Any, symbol: Symbol, is_data: Sequence[bool]) -> Any:
         ("data_indices", [i for i, data in enumerate(is_data) if data]),
         ("param_indices", [i for i, data in enumerate(is_data) if not data]),
     ]
-    return mx.nd.CachedOp(_same_kind(symbol, cached_symbol(block)), places + block._flags)
+    return mx.nd.CachedOp(same_kind(symbol, cached_symbol(block)), places + block._flags)
 
 
 def forward_op_hook(block: Any, cached_op: Any) -> None:
     if block._callback:
         cached_op._register_op_hook(block._callback, block._monitor_all)
-
-
-def _same_kind(symbol: Symbol, model: Symbol) -> Symbol:
-    return symbol.as_np_ndarray() if isinstance(model, mx.sym.numpy._Symbol) else symbol
 
 
 def has_sparse_grad(param: Any) -> bool:

@@ -9,9 +9,10 @@ an identity, and needs no gradient, adds them into place.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, TypeVar
+
+from mxamp.casting.graph import integers
 
 Value = TypeVar("Value")
 
@@ -21,7 +22,7 @@ def deconvolve(
 ) -> Value:
     """`apply(op, *inputs, **attrs)` runs an operator, or makes its graph node."""
     data, weight, *bias = inputs
-    kernel = tuple(map(int, re.findall(r"\d+", str(attrs["kernel"]))))
+    kernel = integers(str(attrs["kernel"]))
     filters, groups = int(attrs["num_filter"]), int(attrs.get("num_group", 1))
     positions, ones = math.prod(kernel), (1,) * len(kernel)
     # The backward of a one-filter deconvolution fails when its channels fill MKLDNN's blocks of 8

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,12 +29,20 @@ class Node:
     def declared_dtype(self) -> str | None:
         return NAME_OF_CODE.get(int(self.attrs.get("__dtype__", -1)))
 
+    def is_set(self, flag: str) -> bool:
+        return self.attrs.get(flag, "").lower() in ("true", "1")
+
 
 class Entry(NamedTuple):
     """One output of a node."""
 
     node: Node
     output: int = 0
+
+
+def integers(attribute: str) -> list[int]:
+    """The numbers in an attribute such as "(3, -1)", "[3L, 3L]" or "64"."""
+    return [int(number) for number in re.findall(r"-?\d+", attribute)]
 
 
 def typed_variable(node: Node, dtype: str) -> Node:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW
 from mxamp.casting import table
 from mxamp.casting.deconvolution import deconvolve
-from mxamp.casting.graph import Entry, Graph, Node, typed_variable
+from mxamp.casting.graph import Entry, Graph, Node, integers, typed_variable
 from mxamp.casting.lowering import PORTABLE_CPU, Form, Lowering, Plan, guarded, plain
 from mxamp.casting.policy import Policy
 
@@ -244,7 +243,7 @@ def _subgraph_bindings(node: Node) -> list[list[int]] | None:
     """For each subgraph, the input of `node` that feeds each of its variables."""
 
     def numbers(key: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", node.attrs[key])]
+        return integers(node.attrs[key])
 
     if node.op == "_foreach":
         places = numbers("in_data_locs") + numbers("in_state_locs") + numbers("remain_locs")

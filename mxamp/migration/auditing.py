@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from mxamp._files import PathLike
 from mxamp._mxnet import NDArray, containers, mx
-from mxamp._mxnet.arrays import classic
+from mxamp._mxnet.arrays import classic, in_current_front_end
 from mxamp.casting.control import autocast
 from mxamp.casting.policy import make_policy
 from mxamp.migration import reports
@@ -234,5 +234,4 @@ def _beside(block: Any, inputs: list[Any]) -> list[NDArray]:
     """The inputs as arrays on the block's first device."""
     contexts = (ctx for param in block.collect_params().values() for ctx in param.list_ctx())
     ctx = next(contexts, mx.cpu())
-    arrays = [_cpu_array(each).copyto(ctx) for each in inputs]
-    return [each.as_np_ndarray() for each in arrays] if mx.util.is_np_array() else arrays
+    return [in_current_front_end(_cpu_array(each).copyto(ctx)) for each in inputs]

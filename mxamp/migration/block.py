@@ -8,8 +8,15 @@ from typing import Any
 
 from mxamp._files import PathLike
 from mxamp._mxnet import Context, NDArray, Symbol, containers, mx
-from mxamp._mxnet.arrays import classic, converted, dense
-from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of, numpy_dtype
+from mxamp._mxnet.arrays import (
+    at_least_float32,
+    classic,
+    converted,
+    dense,
+    in_current_front_end,
+    same_kind,
+)
+from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, dtype_of, numpy_dtype
 from mxamp._mxnet.gluon import cached_symbol, forget_graph, replace_symbol
 from mxamp.casting.graph import Graph
 from mxamp.errors import AmpError
@@ -68,11 +75,9 @@ class ModelBlock(mx.gluon.SymbolBlock):
         for node in graph.variables:  # a SymbolBlock's parameters are dense
             if node.name in params:
                 node.attrs.pop("__storage_type__", None)
-        outputs = list(graph.to_symbol())
+        outputs = [in_current_front_end(each) for each in graph.to_symbol()]
         inputs = [mx.sym.var(name, dtype=FLOAT32) for name in (*input_names, *labels)]
-        if mx.util.is_np_array():
-            outputs, inputs = ([s.as_np_ndarray() for s in each] for each in (outputs, inputs))
-        super().__init__(outputs, inputs)
+        super().__init__(outputs, [in_current_front_end(each) for each in inputs])
         self.input_names, self.label_names = list(input_names), list(labels)
         self.numpy_shapes = mx.util.is_np_shape()
         self.older_reading: Graph | None = None
@@ -120,8 +125,7 @@ class ModelBlock(mx.gluon.SymbolBlock):
             if not self._is_low:
                 return super().forward(*given, *labels.values())
             outputs = self._run_low({**inputs, **labels}, flat[0].context)
-        if isinstance(flat[0], mx.np.ndarray):
-            outputs = [output.as_np_ndarray() for output in outputs]
+        outputs = [same_kind(output, flat[0]) for output in outputs]
         return containers.regroup(outputs, containers.structure_of(self).outputs)
 
     def export(self, path: PathLike, epoch: int = 0, remove_amp_cast: bool = True) -> None:
@@ -200,8 +204,7 @@ class ModelBlock(mx.gluon.SymbolBlock):
         for name, array in inputs.items():
             wanted = program.dtypes.get(name) or dtypes[name]
             values[name] = array if wanted == dtypes[name] else converted(classic(array), wanted)
-        outputs = program(values)
-        return [converted(each, FLOAT32) if dtype_of(each) in LOW else each for each in outputs]
+        return [at_least_float32(output) for output in program(values)]
 
     def _compose(self, inputs: dict[str, Symbol]) -> Any:
         """As part of a hybridized parent, whose graph must run where the parameters live."""
@@ -211,9 +214,7 @@ class ModelBlock(mx.gluon.SymbolBlock):
             graph = emulated(graph, set(self.params.keys()))
         used = {node.name for node in graph.variables}
         given = {name: each for name, each in inputs.items() if name in used}
-        outputs = list(graph.to_symbol()(**given))
-        if mx.util.is_np_array():
-            outputs = [each.as_np_ndarray() for each in outputs]
+        outputs = [in_current_front_end(each) for each in graph.to_symbol()(**given)]
         return containers.regroup(outputs, containers.structure_of(self).outputs)
 
 

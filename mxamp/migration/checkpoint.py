@@ -13,9 +13,9 @@ from pathlib import Path
 
 from mxamp._files import PathLike, atomic_path
 from mxamp._mxnet import NDArray
-from mxamp._mxnet.arrays import converted, save_arrays
-from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
-from mxamp.casting.graph import Graph
+from mxamp._mxnet.arrays import at_least_float32, save_arrays
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp.casting.graph import Graph, integers
 from mxamp.casting.graph_pass import widened
 from mxamp.errors import ModelFileError
 from mxamp.migration import sniffing, upgrade
@@ -158,7 +158,7 @@ def read_model(symbol_path: Path, params_path: Path) -> Model:
             graph = declare_dtypes(declaring(graph, params))
         except ValueError:
             # MXNet's own converter leaves such files: saving removes the casts it put in.
-            params = {name: _widened_array(array) for name, array in params.items()}
+            params = {name: at_least_float32(array) for name, array in params.items()}
             try:
                 graph = declare_dtypes(declaring(widened(graph, {})[0], params))
             except ValueError as error:
@@ -230,11 +230,11 @@ def _shape_conflict(graph: Graph, params: Mapping[str, NDArray]) -> str | None:
     for node in graph.nodes:
         source, expected = node, []
         if node.is_variable:
-            expected = _extents(node.attrs.get("__shape__", ""))
+            expected = integers(node.attrs.get("__shape__", ""))
         elif node.op == "FullyConnected":
-            source, expected = node.inputs[1].node, [*_extents(node.attrs["num_hidden"]), 0]
+            source, expected = node.inputs[1].node, [*integers(node.attrs["num_hidden"]), 0]
         elif node.op == "Convolution":
-            filters, kernel = (_extents(node.attrs[key]) for key in ("num_filter", "kernel"))
+            filters, kernel = (integers(node.attrs[key]) for key in ("num_filter", "kernel"))
             source, expected = node.inputs[1].node, [*filters, 0, *kernel]
         if expected and source.is_variable and source.name in params:
             shape = params[source.name].shape
@@ -242,11 +242,3 @@ def _shape_conflict(graph: Graph, params: Mapping[str, NDArray]) -> str | None:
                 wanted = ", ".join(str(extent) if extent > 0 else "any" for extent in expected)
                 return f"{source.name!r} has shape {shape} where the graph needs ({wanted})"
     return None
-
-
-def _extents(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"-?\d+", text)]
-
-
-def _widened_array(array: NDArray) -> NDArray:
-    return converted(array, FLOAT32) if dtype_of(array) in LOW else array

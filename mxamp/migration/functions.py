@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Optional
 
 from mxamp._mxnet import Context, NDArray, Symbol, containers, mx
-from mxamp._mxnet.arrays import classic
+from mxamp._mxnet.arrays import classic, same_kind
 from mxamp._mxnet.dtypes import LOW
 from mxamp.casting.graph import Graph
 from mxamp.casting.lowering import GPU, PORTABLE_CPU, lowering_for
@@ -185,8 +185,7 @@ def _graph_of(sym: Symbol) -> Graph:
 
 
 def _symbol_like(graph: Graph, model: Symbol) -> Symbol:
-    symbol = graph.to_symbol()
-    return symbol.as_np_ndarray() if isinstance(model, mx.sym.numpy._Symbol) else symbol
+    return same_kind(graph.to_symbol(), model)
 
 
 def _merged(arg_params: Mapping[str, NDArray], aux_params: Mapping[str, NDArray]) -> Arrays:

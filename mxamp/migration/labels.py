@@ -28,12 +28,9 @@ def without_loss_layers(graph: Graph) -> Graph:
 
 
 def _softmax(node: Node) -> Entry:
-    def is_set(key: str) -> bool:
-        return node.attrs.get(key, "").lower() in ("true", "1")
-
     scores = node.inputs[0]
-    if is_set("multi_output") or is_set("preserve_shape"):
-        axis = "1" if is_set("multi_output") else "-1"
+    if node.is_set("multi_output") or node.is_set("preserve_shape"):
+        axis = "1" if node.is_set("multi_output") else "-1"
         return Entry(Node("softmax", node.name, {"axis": axis}, [scores]))
     rows = Entry(Node("Flatten", f"{node.name}_rows", {}, [scores]))
     flat = Entry(Node("softmax", f"{node.name}_flat", {"axis": "-1"}, [rows]))

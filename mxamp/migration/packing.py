@@ -24,7 +24,7 @@ def with_packed_gates(
                     int(node.attrs["state_size"]),
                     int(node.attrs["num_layers"]),
                     node.attrs["mode"],
-                    node.attrs.get("bidirectional", "").lower() in ("true", "1"),
+                    node.is_set("bidirectional"),
                     prefix=name.removesuffix("parameters"),
                 )
                 arrays = cell.pack_weights(arrays)

@@ -21,7 +21,7 @@ def recorded_trace(
     recording = mx.autograd.record(train_mode=False)
     with containers.unhybridized(block), _operands() as operands, recording:
         outputs, form = containers.flatten(block(*inputs))
-    input_names = ["data"] if len(inputs) == 1 else [f"data{i}" for i in range(len(inputs))]
+    input_names = containers.default_input_names(len(inputs))
     params = {name: param.list_data()[0] for name, param in block.collect_params().items()}
     named = {**params, **dict(zip(input_names, inputs))}
     names = {_variable_of(array): name for name, array in named.items()}

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import classic, converted, dense
-from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
-from mxamp.casting.graph import Entry, Graph
+from mxamp._mxnet.arrays import at_least_float32, classic, dense
+from mxamp.casting.graph import Entry, Graph, integers
 
 import numpy
 
@@ -66,7 +64,7 @@ def built_in_batch(graph: Graph, shapes: Shapes) -> int | None:
     """The batch size at which these shapes fit, for a graph that spells one out."""
     extents = set()
     for node in graph.nodes:
-        numbers = [int(n) for n in re.findall(r"-?\d+", node.attrs.get("shape", ""))]
+        numbers = integers(node.attrs.get("shape", ""))
         # Only a reshape that leaves nothing open can have its batch axis elsewhere than first.
         extents.update(numbers if min(numbers, default=0) > 0 else numbers[:1])
     # Divisors too, since a batch is often merged with a time axis.
@@ -85,8 +83,7 @@ def shapes_of(arrays: Mapping[str, NDArray]) -> dict[str, tuple[int, ...]]:
 
 def to_numpy(array: NDArray) -> numpy.ndarray:
     """Dense, and float32 if it was in low precision."""
-    array = dense(array)
-    return (converted(array, FLOAT32) if dtype_of(array) in LOW else array).asnumpy()
+    return at_least_float32(dense(array)).asnumpy()
 
 
 def from_numpy(values: numpy.ndarray) -> NDArray:
