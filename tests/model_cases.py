@@ -17,6 +17,14 @@ class Case(NamedTuple):
     numpy_mode: bool = False
     deep: bool = False
 
+    def sample(self):
+        """Seeded inputs, as arrays of the front end that this switches MXNet to."""
+        if self.numpy_mode:
+            mx.npx.set_np()
+        random = np.random.RandomState(1)
+        raw = [x(random) if callable(x) else random.randn(*x).astype("f4") for x in self.inputs]
+        return [(mx.np if self.numpy_mode else mx.nd).array(x, dtype=x.dtype) for x in raw]
+
 
 def chain(*layers):
     net = nn.HybridSequential()

@@ -28,11 +28,7 @@ SHALLOW = [name for name in CASES if name not in DEEP]
 
 def prepared(name):
     case = CASES[name]
-    if case.numpy_mode:
-        mx.npx.set_np()
-    random = np.random.RandomState(1)
-    raw = [x(random) if callable(x) else random.randn(*x).astype("float32") for x in case.inputs]
-    inputs = [(mx.np if case.numpy_mode else mx.nd).array(x, dtype=x.dtype) for x in raw]
+    inputs = case.sample()
     mx.random.seed(1)
     with mx.name.NameManager():
         net = case.build()

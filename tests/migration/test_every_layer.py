@@ -5,7 +5,6 @@ import warnings
 from mxamp.migration import convert_hybrid_block, load_model, migrate
 
 import mxnet as mx
-import numpy as np
 import pytest
 from migration.cases import written
 from model_cases import CASES
@@ -19,11 +18,8 @@ def flat(outputs):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.deep])
 def test_conversion_keeps_the_outputs(name, tmp_path):
-    case, random = CASES[name], np.random.RandomState(1)
-    if case.numpy_mode:
-        mx.npx.set_np()
-    raw = [x(random) if callable(x) else random.randn(*x).astype("float32") for x in case.inputs]
-    inputs = [(mx.np if case.numpy_mode else mx.nd).array(x, dtype=x.dtype) for x in raw]
+    case = CASES[name]
+    inputs = case.sample()
     net = case.build()
     if not isinstance(net, mx.gluon.HybridBlock):
         with pytest.raises(TypeError, match="takes a HybridBlock"):
@@ -42,6 +38,6 @@ def test_conversion_keeps_the_outputs(name, tmp_path):
     assert relative_error(again, outputs) == 0
 
     net.export(str(tmp_path / "model"))
-    report = migrate(tmp_path / "model", output=tmp_path / "out", data=raw)
+    report = migrate(tmp_path / "model", output=tmp_path / "out", data=flat(inputs))
     assert report["passed"] and not report["float32_layers"]
     assert relative_error(flat(load_model(*written(tmp_path / "out"))(*inputs)), outputs) == 0
