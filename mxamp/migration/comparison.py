@@ -193,7 +193,7 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
         is_logit = node.op == "Activation" and node.inputs[0].node.op in table.LOW
         axis = 1 if node.op in _SCORERS or is_logit else None
     elif node is last and node.op in _SOFTMAXES:
-        by_channel = node.attrs.get("multi_output") in ("True", "1") or "mode" in node.attrs
+        by_channel = node.is_set("multi_output") or "mode" in node.attrs
         axis = 1 if by_channel else int(node.attrs.get("axis", -1))
     else:
         axis = None

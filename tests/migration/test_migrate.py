@@ -327,3 +327,12 @@ def test_the_result_does_not_depend_on_init_or_numpy_mode(tmp_path):
     mx.npx.set_np()
     assert convert(files)["worst_error"] == expected
     assert mx.npx.is_np_array() and mx.npx.is_np_shape()
+
+
+@pytest.mark.parametrize("spelling", ["True", "true", "1"])
+def test_scores_by_channel_are_recognised_however_true_is_spelt(tmp_path, spelling):
+    scores = mx.sym.Convolution(mx.sym.var("data"), kernel=(1, 1), num_filter=3, name="conv")
+    symbol = mx.sym.SoftmaxOutput(scores, multi_output=spelling, name="softmax")
+    weights, data = cases.random_weights(scores, data=(1, 2, 4, 1)), normal(8, 2, 4, 1)
+    report = convert(save(tmp_path, symbol, weights, data=data))
+    assert report["outputs"][0]["top1_agreement"] > 0.9
