@@ -210,4 +210,5 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "Devices", ", ".join([f"cpu ({platform.machine()}, {os.cpu_count()} cores)", *gpus])
     kernels, reason = cpu_choice()
     yield "CPU kernels", f"{kernels.name} ({reason})"
-    yield "GPU kernels", "portable (MXNet's own operators)" if gpus else "none (no GPU found)"
+    on_a_gpu = "portable, with a CUDA kernel for Adagrad unless MXAMP_KERNELS=portable"
+    yield "GPU kernels", on_a_gpu if gpus else "none (no GPU found)"
