@@ -9,6 +9,10 @@ from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, numpy_dtype
 from mxamp._mxnet.operators import call
 
 
+def is_numpy(value: NDArray | Symbol) -> bool:
+    return isinstance(value, (mx.np.ndarray, mx.sym.numpy._Symbol))
+
+
 def classic(array: NDArray) -> NDArray:
     """A view of an `mx.np` array as an `mx.nd` one; other arrays as they are."""
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
@@ -16,8 +20,7 @@ def classic(array: NDArray) -> NDArray:
 
 def same_kind(value: NDArray | Symbol, model: NDArray | Symbol) -> NDArray | Symbol:
     """A classic array or symbol as an `mx.np` one, if `model` is."""
-    is_numpy = isinstance(model, (mx.np.ndarray, mx.sym.numpy._Symbol))
-    return value.as_np_ndarray() if is_numpy else value
+    return value.as_np_ndarray() if is_numpy(model) else value
 
 
 def in_current_front_end(value: NDArray | Symbol) -> NDArray | Symbol:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from mxamp._mxnet import Context, NDArray, Symbol, mx
-from mxamp._mxnet.arrays import in_current_front_end
+from mxamp._mxnet.arrays import in_current_front_end, is_numpy
 
 _block = mx.gluon.block
 
@@ -52,12 +52,8 @@ def fresh_trace(block: Any, input_count: int) -> Trace:
     names = default_input_names(input_count)
     inputs = [in_current_front_end(mx.sym.var(name)) for name in names]
     outputs, form = _block._flatten(block(*inputs), "output")
-    symbol = mx.sym.Group([each.as_nd_ndarray() if _is_numpy(each) else each for each in outputs])
+    symbol = mx.sym.Group([each.as_nd_ndarray() if is_numpy(each) else each for each in outputs])
     return Trace(names, symbol, Structure([0] * input_count, form))
-
-
-def _is_numpy(symbol: Symbol) -> bool:
-    return isinstance(symbol, mx.sym.numpy._Symbol)
 
 
 def required_input_count(block: Any) -> int:

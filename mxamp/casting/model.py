@@ -8,7 +8,14 @@ from typing import Any
 
 from mxamp._mixins import Mixin, mix_in
 from mxamp._mxnet import NDArray, Symbol, mx
-from mxamp._mxnet.arrays import assign, classic, converted, in_current_front_end, is_sparse
+from mxamp._mxnet.arrays import (
+    assign,
+    classic,
+    converted,
+    in_current_front_end,
+    is_numpy,
+    is_sparse,
+)
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of, low_dtype, name_of, numpy_dtype
 from mxamp._mxnet.gluon import (
     attach_gradients,
@@ -94,7 +101,7 @@ class _LowParameter(Mixin):
         # With this Cast, the block's own graph, which `export` writes, runs in plain MXNet.
         variable = super().var()  # type: ignore[misc]
         attr = {STORAGE_ATTR: "1"}
-        if isinstance(variable, mx.sym.numpy._Symbol):
+        if is_numpy(variable):
             wide = mx.sym.Cast(variable.as_nd_ndarray(), dtype=FLOAT32, attr=attr)
             return wide.as_np_ndarray()
         return mx.sym.Cast(variable, dtype=FLOAT32, attr=attr, name=f"{self.name}_wide")
