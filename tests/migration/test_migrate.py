@@ -330,7 +330,7 @@ def test_the_result_does_not_depend_on_init_or_numpy_mode(tmp_path):
 
 
 @pytest.mark.parametrize("spelling", ["True", "true", "1"])
-def test_scores_by_channel_are_recognised_however_true_is_spelt(tmp_path, spelling):
+def test_scores_by_channel_are_recognised_however_true_is_spelt(tmp_path, spelling, kernel_set):
     scores = mx.sym.Convolution(mx.sym.var("data"), kernel=(1, 1), num_filter=3, name="conv")
     symbol = mx.sym.SoftmaxOutput(scores, multi_output=spelling, name="softmax")
     weights, data = cases.random_weights(scores, data=(1, 2, 4, 1)), normal(8, 2, 4, 1)
