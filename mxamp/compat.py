@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, Trainer, mx
 from mxamp.casting.control import keep_hooks
@@ -65,8 +65,8 @@ class GradScaler:
         )
         self._stepped: list[Any] = []
         self._found_overflow = False
+        self._stop_watching: Callable[[], object] | None = None
         keep_hooks()
-        watch_while_alive(self)
 
     def scale(self, var: Any) -> Any:
         """Returns the loss, or each of a list, times the scale; the loss itself when disabled.
@@ -78,6 +78,7 @@ class GradScaler:
             return [self.scale(each) for each in var]
         if not isinstance(var, mx.nd.NDArray):
             raise TypeError(f"scale() takes an NDArray, got {type(var).__name__}")
+        self._stop_watching = self._stop_watching or watch_while_alive(self)
         scale = self._scaler.loss_scale
         return marked(var, Mark(StepGroup(scale, None), []), scale) if self._scaler.enabled else var
 
@@ -133,7 +134,9 @@ class GradScaler:
         if self._scaler.enabled and self._scaler.dynamic and not self._stepped:
             raise AmpError("update() was called before step()")
         self._scaler.update_scale(self._found_overflow)
-        self._stepped, self._found_overflow = [], False
+        if self._stop_watching:
+            self._stop_watching()
+        self._stepped, self._found_overflow, self._stop_watching = [], False, None
 
     def minimize(
         self, optimizer: Trainer, loss: NDArray | int | None = None, batch_size: int = 1

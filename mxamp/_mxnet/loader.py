@@ -6,12 +6,22 @@ import os
 import platform
 import sys
 import traceback
+from dataclasses import dataclass
 from types import ModuleType
+
+from mxamp._util.runtime import runtime
 
 import numpy
 
 _INSTALL = "pip install 'mxnet>=1.9,<2' (or a CUDA build, such as mxnet-cu117)"
-_postponed_server = False
+
+
+@dataclass
+class _Server:
+    is_postponed: bool = False
+
+
+_server = runtime.process_state(_Server)
 
 
 def import_mxnet() -> ModuleType:
@@ -54,22 +64,21 @@ def _checked_import() -> ModuleType:
 
 def serve_if_parameter_server() -> None:
     """In a scheduler or server process, serve and exit, as `import mxnet` would have."""
-    if _postponed_server:
+    if _server.is_postponed:
         sys.modules["mxnet.kvstore.kvstore_server"]._init_kvstore_server_module()
 
 
 def _import_without_serving() -> ModuleType:
     # A server runs inside `import mxnet`, where it could not unpickle mxamp.AdaGrad and would
     # silently store summed gradients as weights. It starts once mxamp is whole instead.
-    global _postponed_server
     role = os.environ.get("DMLC_ROLE", "worker")
-    _postponed_server = role != "worker" and "mxnet" not in sys.modules
-    if _postponed_server:
+    _server.is_postponed = role != "worker" and "mxnet" not in sys.modules
+    if _server.is_postponed:
         del os.environ["DMLC_ROLE"]
     try:
         import mxnet
     finally:
-        if _postponed_server:
+        if _server.is_postponed:
             os.environ["DMLC_ROLE"] = role
     return mxnet
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, cast
 
 from mxamp._mxnet import Block, LowDtype, mx
 from mxamp._mxnet.dtypes import FLOAT32, low_dtype
 from mxamp._mxnet.patches import autograd
-from mxamp._mxnet.patches.hooks import Handlers, Hooks, Patch, around, block_being_traced
+from mxamp._mxnet.patches.hooks import Handlers, around, block_being_traced, hook_replacements
+from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.graph_pass import SCOPE_ATTR
@@ -21,68 +22,51 @@ from mxamp.casting.policy import Policy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PROCESS, _BLOCKS = "process", "blocks"
-_lock = threading.RLock()
-# Blocks with low parameters, or with scopes in their graphs, which need the hooks while they live.
-_needy_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+
+def _entry_points() -> list[Replacement]:
+    handlers = Handlers(imperative.run_operator, blocks.cached_graph_for, executors.bind_executor)
+    call_function = functools.partial(functions.call_function, hooks_held)
+    return [
+        *hook_replacements(handlers),
+        around(mx.gluon.Block, "__call__", owners.call_block),
+        around(mx.autograd.Function, "__call__", call_function),
+    ]
 
 
-@contextmanager
-def hooks_held() -> Iterator[None]:
-    _hold(holder := object())
-    try:
-        yield
-    finally:
-        _release(holder)
+# The patch that tells whose code is running wraps whatever it finds, so the others lie beneath it.
+HOOKS = owners.PATCH
+runtime.put_beneath(HOOKS, Patch(_entry_points))
 
 
-# They go in and out together, and in this order. The training package adds its own.
-patches: list[Patch] = [
-    Hooks(Handlers(imperative.run_operator, blocks.cached_graph_for, executors.bind_executor)),
-    Patch(
-        lambda: [
-            around(mx.gluon.Block, "__call__", owners.call_block),
-            around(
-                mx.autograd.Function,
-                "__call__",
-                functools.partial(functions.call_function, hooks_held),
-            ),
-        ]
-    ),
-    owners.PATCH,
-]
+@dataclass(eq=False)
+class _DependentBlocks:
+    """Blocks with low parameters, or with scopes in their graphs, need the hooks after `deinit`."""
+
+    alive: weakref.WeakSet[Block] = field(default_factory=weakref.WeakSet)
+
+    def close(self) -> None:
+        if not self.alive:
+            runtime.release(HOOKS, self)
+            scope.process.has_bfloat16_weights = False
 
 
-def _hold(holder: object) -> None:
-    with _lock:
-        for patch in patches:
-            patch.hold(holder)
+_dependent_blocks = runtime.process_state(_DependentBlocks)
 
 
-def _release(holder: object) -> None:
-    with _lock:
-        for patch in reversed(patches):
-            patch.release(holder)
+def hooks_held() -> AbstractContextManager[None]:
+    return runtime.holding(HOOKS)
 
 
 def keep_hooks() -> None:
     """Leave the hooks in until `deinit`. With casting off, they serve loss layers and bfloat16."""
-    _hold(_PROCESS)
-    autograd.PATCH.hold(_PROCESS)
+    runtime.hold(HOOKS)
+    runtime.hold(autograd.PATCH)
 
 
 def keep_hooks_for(block: Block) -> None:
-    if block not in _needy_blocks:
-        _needy_blocks.add(block)
-        _hold(_BLOCKS)
-
-
-def drop_hooks() -> None:
-    _release(_PROCESS)
-    autograd.PATCH.release(_PROCESS)
-    if not _needy_blocks:
-        _release(_BLOCKS)
-        scope.process.has_bfloat16_weights = False
+    if block not in _dependent_blocks.alive:
+        _dependent_blocks.alive.add(block)
+        runtime.hold(HOOKS, _dependent_blocks)
 
 
 class autocast:
@@ -170,7 +154,7 @@ def excluding(*exclusions: Exclusion | None) -> Iterator[None]:
     thread, before, added = scope.thread, scope.thread.exclusions, list(filter(None, exclusions))
     thread.exclusions = (*before, *added)
     if added and (block := block_being_traced()) is not None:
-        blocks.traced_exclusions.setdefault(block, []).extend(added)
+        blocks.graphs.traced_exclusions.setdefault(block, []).extend(added)
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from mxamp._mxnet import Context, NDArray, mx
@@ -20,6 +21,7 @@ from mxamp._mxnet.arrays import converted, empty, is_sparse
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated, recorded_name
+from mxamp._util.runtime import runtime
 from mxamp.casting import table
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
@@ -31,42 +33,48 @@ _ADDS_TO_GRADIENT = "IdentityAttachKLSparseReg"
 
 _MAX_USES = 2**16  # of recordings that wait for their backward pass
 
-_buffers: dict[Context, NDArray] = {}
-_uses: OrderedDict[str, NDArray] = OrderedDict()  # by the name in MXNet's record
-# MXNet's engine keeps the order in which work was queued, so it is enough to queue under this.
-_lock = threading.RLock()
+
+@dataclass
+class _ScaleBuffers:
+    by_device: dict[Context, NDArray] = field(default_factory=dict)
+    uses: OrderedDict[str, NDArray] = field(default_factory=OrderedDict)  # by recorded name
+    # MXNet's engine keeps the order in which work was queued, so it is enough to queue under this.
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+_state = runtime.process_state(_ScaleBuffers)
 
 
 @contextmanager
 def scale_buffer(ctx: Context) -> Iterator[NDArray]:
     """The array to multiply by, which holds 1 for the operators queued inside this block."""
-    with _lock:
-        if ctx not in _buffers:
-            _buffers[ctx] = empty((1,), ctx)
-            fill(_buffers[ctx], 1.0)
+    with _state.lock:
+        if ctx not in _state.by_device:
+            _state.by_device[ctx] = empty((1,), ctx)
+            fill(_state.by_device[ctx], 1.0)
         # A backward pass clears the record of its inputs, so each use has a view of its own.
-        view = _buffers[ctx].detach()
+        view = _state.by_device[ctx].detach()
         if mx.autograd.is_recording():
             mx.autograd.mark_variables([view], [view], "null")  # gives it a name
-            _uses[recorded_name(view) or ""] = _buffers[ctx]
-            if len(_uses) > _MAX_USES:
-                _uses.popitem(last=False)
+            _state.uses[recorded_name(view) or ""] = _state.by_device[ctx]
+            if len(_state.uses) > _MAX_USES:
+                _state.uses.popitem(last=False)
         yield view
 
 
 def take_scale_buffers(names: set[str], is_last_pass: bool) -> list[NDArray]:
     """The buffers that these inputs of a backward pass stand for. They are taken out of `names`."""
-    with _lock:
-        found = _uses.keys() & names
+    with _state.lock:
+        found = _state.uses.keys() & names
         names -= found
-        buffers = map(_uses.pop if is_last_pass else _uses.__getitem__, found)
+        buffers = map(_state.uses.pop if is_last_pass else _state.uses.__getitem__, found)
         return list({id(buffer): buffer for buffer in buffers}.values())
 
 
 @contextmanager
 def scaled_by(scale: float, buffers: Collection[NDArray]) -> Iterator[None]:
     """The buffers hold `scale` for the backward pass that is queued inside this block."""
-    with _lock if buffers else nullcontext():
+    with _state.lock if buffers else nullcontext():
         try:
             for buffer in buffers:
                 fill(buffer, scale)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Protocol
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.dtypes import FLOAT32
+from mxamp._util.runtime import runtime
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.policy import Policy
 
@@ -55,18 +55,23 @@ class _ProcessState:
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
 
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.scopes: list[Scope] = []
-        self.open_autocasts: list[AbstractContextManager[None]] = []
-        self.owner = Owner()
-        self.exclusions: tuple[Exclusion, ...] = ()
-        self.tap: Tap | None = None
+    def close(self) -> None:
+        self.policy, self.exclusions = None, ()
+        self.is_automatic = self.has_recorded_float16 = False
 
 
-process = _ProcessState()
-thread = _ThreadState()
+@dataclass
+class _ThreadState:
+    scopes: list[Scope] = field(default_factory=list)
+    open_autocasts: list[AbstractContextManager[None]] = field(default_factory=list)
+    owner: Owner = field(default_factory=Owner)
+    exclusions: tuple[Exclusion, ...] = ()
+    tap: Tap | None = None
+    is_scaling_gradients: bool = False  # see `executors.scaling_gradients`
+
+
+process = runtime.process_state(_ProcessState)
+thread = runtime.thread_state(_ThreadState)
 WIDENING = Policy(FLOAT32)
 
 

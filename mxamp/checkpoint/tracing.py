@@ -9,7 +9,8 @@ from typing import Callable, Union
 
 from mxamp._mxnet import Block, NDArray, Symbol, containers, mx
 from mxamp._mxnet.arrays import as_nd, in_current_front_end
-from mxamp._mxnet.patches.hooks import Handlers, Hooks
+from mxamp._mxnet.patches.hooks import Handlers, hook_replacements
+from mxamp._util.runtime import Patch, runtime
 from mxamp.casting.control import autocast
 from mxamp.checkpoint.model import Model, declaring
 from mxamp.graph.ir import Graph
@@ -138,9 +139,6 @@ def _operands() -> Iterator[list[NDArray]]:
         arrays.extend(inputs)
         return run(inputs, out)
 
-    hooks = Hooks(Handlers(note, lambda block, op: op, lambda group, index, inputs, bind: bind()))
-    hooks.hold(hooks)
-    try:
+    handlers = Handlers(note, lambda block, op: op, lambda group, index, inputs, bind: bind())
+    with runtime.holding(Patch(lambda: hook_replacements(handlers))):
         yield arrays
-    finally:
-        hooks.release(hooks)

@@ -34,7 +34,6 @@ import numpy
 
 NATIVE_PREFIX = "_mxamp_"  # of the operators in csrc/operator.cc
 _ROW_OUT_OF_RANGE = -2
-_registration = threading.Lock()
 
 
 @cache
@@ -54,7 +53,7 @@ class NativeKernels(Kernels):
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._operators_registered = False
+        self._operators_registered, self._registration = False, threading.Lock()
         self.library = ctypes.CDLL(path)
         self.library.mxamp_connect(
             *map(c_function, ("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"))
@@ -92,7 +91,7 @@ class NativeKernels(Kernels):
     def _register_operators(self) -> None:
         if self._operators_registered:  # an exception as the lock is released can leave it held
             return
-        with _registration:
+        with self._registration:
             if not self._operators_registered:
                 load_library(self._path)
                 self._operators_registered = True

@@ -26,7 +26,7 @@ from mxamp.report.run_record import (
 from mxamp.scaling.schedule import checked
 from mxamp.training.loop import Trained, steppers_of
 from mxamp.training.step.outcome import StepResult
-from mxamp.training.step.stepper import Stepper, observers_of_all
+from mxamp.training.step.stepper import Stepper, all_steppers
 
 _VALUES_SAMPLED = 4096  # of each parameter
 _EXPONENT_BIAS = 127
@@ -75,7 +75,7 @@ class Monitor:
         self, trainer: Trained | None = None, path: PathLike = "mxamp-run.html", every: int = 100
     ) -> None:
         self._every = checked("every", every, int, lambda n: n >= 1, "a whole number, 1 or more")
-        self._lists = [observers_of_all]
+        self._lists = [all_steppers.observers]
         if trainer is not None:
             steppers = steppers_of(trainer, "Monitor", takes_modules=True, share_scaler=False)
             self._lists = [stepper.observers for stepper in steppers]

@@ -20,7 +20,7 @@ from mxamp.casting.backends import bfloat16_choice
 from mxamp.tools.monitor import Monitor
 from mxamp.training import advice
 from mxamp.training.step.outcome import StepResult, skip_cause
-from mxamp.training.step.stepper import Stepper, observers_of_all
+from mxamp.training.step.stepper import Stepper, all_steppers
 from mxamp.training.switch import init
 
 import numpy
@@ -89,8 +89,8 @@ def switched_on(
             if low_dtype(dtype) == "bfloat16":
                 bfloat16_choice()  # refuses a bad setting before the script starts
             init(dtype, auto=True, exclude=exclude)
-            observers_of_all.append(tally)
-            stack.callback(observers_of_all.remove, tally)
+            all_steppers.observers.append(tally)
+            stack.callback(all_steppers.observers.remove, tally)
             stack.callback(_print_summary, low_dtype(dtype), results, latest, report)
         yield
 

@@ -8,9 +8,10 @@ from typing import Any, Callable, cast
 from mxamp._mxnet import Module, Trainer, mx
 from mxamp._mxnet.dtypes import name_of
 from mxamp._mxnet.patches import leaves
-from mxamp._mxnet.patches.hooks import Patch, around
+from mxamp._mxnet.patches.hooks import around
 from mxamp._mxnet.trainers import ModuleParts, TrainerParts
 from mxamp._util.files import PathLike
+from mxamp._util.runtime import Patch, runtime
 from mxamp.casting import control
 from mxamp.casting.hooks import executors
 from mxamp.casting.model import is_cast
@@ -26,8 +27,8 @@ _FIT_FOR_FLOAT16 = (mx.optimizer.SGD, mx.optimizer.NAG, mx.optimizer.Signum)
 
 
 def wrap_everything() -> None:
-    """What exists now, and whatever is made until `stop_wrapping`."""
-    if _AUTOMATIC.is_installed:
+    """What exists now, and whatever is made until `deinit`."""
+    if runtime.is_installed(_AUTOMATIC):
         return
     gc.collect()
     kinds = (mx.nd.NDArray, mx.gluon.Trainer, *_MODULES)
@@ -40,16 +41,10 @@ def wrap_everything() -> None:
         elif isinstance(each, _MODULES) and each.binded and not any(each is x for x in buckets):
             _wrap_module(each)
     for patch in (_AUTOMATIC, leaves.PATCH):
-        patch.hold(__name__)
+        runtime.hold(patch)
     for each in alive:
         if isinstance(each, mx.nd.NDArray):
             leaves.adopt(each)
-
-
-def stop_wrapping() -> None:
-    for patch in (_AUTOMATIC, leaves.PATCH):
-        patch.release(__name__)
-    leaves.forget_all()
 
 
 def _wrap_trainer(trainer: Trainer) -> None:
@@ -110,9 +105,8 @@ _AUTOMATIC = Patch(
         *(around(kind, "bind", _bind) for kind in _MODULES),
     ]
 )
-# Before the patch that tells a model's code from a Trainer's, which wraps whatever it finds.
-control.patches.insert(
-    0,
+runtime.put_beneath(
+    control.HOOKS,
     Patch(
         lambda: [
             around(mx.gluon.Trainer, "allreduce_grads", _reduce),

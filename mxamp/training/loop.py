@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Callable, TypeVar, Union, cast
@@ -29,8 +28,6 @@ from mxamp.training.wrapping import fit_default_scaler
 
 Trained = Union[Trainer, Module, Sequence[Union[Trainer, Module]]]
 Loss = TypeVar("Loss", bound=Losses)
-
-_warned_of_underflow: weakref.WeakSet[Stepper] = weakref.WeakSet()
 
 
 @contextmanager
@@ -113,10 +110,10 @@ def unscale(trainer: Trained) -> None:
         3.0
     """
     for stepper in steppers_of(trainer, "unscale", takes_modules=True):
-        if stepper.unscale() == 1 or stepper in _warned_of_underflow:
+        if stepper.unscale() == 1 or stepper.has_warned_of_underflow:
             continue
         if any(dtype_of(each.array) == "float16" for each in stepper.gradients().all):
-            _warned_of_underflow.add(stepper)
+            stepper.has_warned_of_underflow = True
             warnings.warn(
                 "unscale() writes the true gradients back into float16, where small ones become "
                 "zero. To clip, use mxamp.clip_grad_norm, which keeps them.",

@@ -8,6 +8,7 @@ from typing import cast
 
 from mxamp._mxnet import LowDtype
 from mxamp._mxnet.patches import autograd
+from mxamp._util.runtime import runtime
 from mxamp.casting import control, scope
 from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.policy import make_policy
@@ -76,7 +77,11 @@ def init(
 
 
 def deinit() -> None:
-    """Turn casting off and take the hooks out of MXNet.
+    """Turn casting off and leave MXNet as it was found.
+
+    A hook stays only for something that would go wrong without it: an open `autocast`, a live block
+    with low-precision weights or with an `autocast` in its graph, or gradients that hold a loss
+    scale and have not had their step.
 
     Returns:
         None.
@@ -87,10 +92,7 @@ def deinit() -> None:
         >>> mx.nd.dot(mx.nd.array([[300]]), mx.nd.array([[300]])).asnumpy().item()
         90000.0
     """
-    process, exclusions = scope.process, scope.process.exclusions
-    process.policy, process.exclusions, process.is_automatic = None, (), False
-    implicit.stop_wrapping()
-    control.drop_hooks()
-    advice.forget()
+    exclusions = scope.process.exclusions
+    runtime.close()
     for exclusion in exclusions:
         exclusion.warn_of_unmatched()

@@ -94,7 +94,7 @@ class AmpTrainer(Mixin, _Trainer):
     def start_stepper(self, scaler: LossScaler) -> Stepper:
         self._target = _Target(self)
         self.mxamp_stepper = stepper = Stepper(self._target, scaler)
-        backward.watch_while_alive(stepper)
+        backward.watch(stepper)
         return stepper
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,6 +135,7 @@ class AmpTrainer(Mixin, _Trainer):
         if self.scale_before_stock_amp is None:
             self.scale_before_stock_amp = self._scale
         advice.note_loss_scale()
+        backward.watch(self.mxamp_stepper)
         return self.scale_before_stock_amp
 
     @_amp_original_scale.setter

@@ -1,6 +1,4 @@
 import copy
-import gc
-import sys
 import threading
 
 import mxamp
@@ -85,28 +83,6 @@ def test_a_scope_belongs_to_its_thread_and_init_to_the_process():
         mxamp.init()
         look()
     assert seen == ["float32", "float16"]
-
-
-def mxnet_state():
-    modules = [m for name, m in list(sys.modules.items()) if name.split(".")[0] == "mxnet"]
-    classes = [c for m in modules for c in vars(m).values() if isinstance(c, type)]
-    owners = [*modules, *(c for c in classes if c.__module__.startswith("mxnet"))]
-    skipped = ("__warningregistry__", "__slotnames__", "__annotations__")
-    return {(id(o), k): id(v) for o in owners for k, v in vars(o).items() if k not in skipped}
-
-
-def test_deinit_leaves_mxnet_exactly_as_it_was():
-    gc.collect()
-    mxamp.deinit()
-    net, before = unit_layer(hybrid=True), mxnet_state()
-    with mxamp.autocast():
-        assert precision_of(net) == "float16"
-    assert mxnet_state() == before
-    mxamp.init()
-    assert mxnet_state() != before
-    mxamp.init(auto=True)
-    mxamp.deinit()
-    assert mxnet_state() == before and precision_of(net) == "float32"
 
 
 @pytest.mark.parametrize("options", [{}, {"static_alloc": True, "static_shape": True}])

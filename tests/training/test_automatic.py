@@ -273,8 +273,8 @@ def run(program, *arguments):
 @pytest.mark.parametrize("factor", [TINY, HUGE])
 @pytest.mark.parametrize("hybrid", [False, True, slow_unless(False, "static")])
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_a_program_cannot_tell(program, hybrid, factor, monkeypatch):
-    monkeypatch.setattr("mxamp.training.step.unseen._without_trainer", mxamp.LossScaler())
+def test_a_program_cannot_tell(program, hybrid, factor):
+
     expected = run(program, hybrid, factor)
     mxamp.init(auto=True)
     errors = [relative_error(*pair) for pair in zip(run(program, hybrid, factor), expected)]

@@ -6,7 +6,6 @@ import weakref
 
 import mxamp
 from mxamp import LossScaler
-from mxamp._mxnet.patches import autograd as hooks
 
 import mxnet as mx
 import numpy as np
@@ -76,19 +75,24 @@ def test_autograd_grad_of_a_scaled_loss_is_scaled_and_leaves_the_step_alone():
     assert trainer.step(1).loss_scale == 1 and value(weight) == approx(0.7)
 
 
-def test_scales_are_known_after_deinit_and_the_hook_goes_with_the_last_trainer():
-    weight = parameter(1)
+@pytest.mark.parametrize("is_mid_step", [False, True])
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+def test_a_plain_pass_after_deinit_is_not_taken_for_a_scaled_one(grad_req, is_mid_step):
+    weight = parameter(1, grad_req=grad_req)
     trainer = trainer_for(weight)
     backward(trainer, (weight, 5))
+    if not is_mid_step:
+        trainer.step(1)
+    before = value(weight)
     mxamp.deinit()
     with autograd.record():
         (weight.data() * 1).backward()
-    assert trainer.step(1).applied and value(weight) == approx(0.9)
+    assert trainer.step(1).applied
+    assert before - value(weight) == approx({"write": 0.1, "add": 0.6}[grad_req])
     stepper = weakref.ref(trainer.mxamp_stepper)
     del trainer, weight
     gc.collect()
     assert stepper() is None
-    assert hooks.PATCH.is_installed == bool(mxamp.training.step.backward._steppers)
 
 
 def test_a_gradient_that_is_kept_across_a_change_of_scale():

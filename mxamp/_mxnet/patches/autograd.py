@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import re
-import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Optional
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.operators import call
-from mxamp._mxnet.patches.hooks import Patch, Replacement
+from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.errors import AmpError
 
 _LIB = mx.base._LIB
@@ -44,23 +44,33 @@ class SecondDerivativeError(AmpError, mx.MXNetError):
     __str__ = Exception.__str__
 
 
-class _Recording(threading.local):
-    def __init__(self) -> None:
-        self.notes: dict[Any, Any] = {}
+@dataclass
+class _Hook:
+    handler: Callable[[Backward], None] | None = None
+    installations: int = 0
 
 
-_recording = _Recording()
-_handler: Callable[[Backward], None] | None = None
+@dataclass
+class _Recording:
+    recording_notes: dict[Any, Any] = field(default_factory=dict)
+    noted_in_installation: int = 0
+
+
+_hook = runtime.process_state(_Hook)
+_thread = runtime.thread_state(_Recording)
 
 
 def set_handler(handler: Callable[[Backward], None]) -> None:
-    global _handler
-    _handler = handler
+    _hook.handler = handler
 
 
 def recording_notes() -> dict[Any, Any] | None:
     """A dict that lasts while this thread records without a pause, so while no weight changes."""
-    return _recording.notes if PATCH.is_installed and mx.autograd.is_recording() else None
+    if not (runtime.is_installed(PATCH) and mx.autograd.is_recording()):
+        return None
+    if _thread.noted_in_installation != _hook.installations:  # pauses in between were not seen
+        _thread.recording_notes, _thread.noted_in_installation = {}, _hook.installations
+    return _thread.recording_notes
 
 
 def recorded_name(array: NDArray) -> str | None:
@@ -142,12 +152,11 @@ def _handles(arrays: HeadGradients) -> Any:
 
 
 def _replacements() -> list[Replacement]:
-    global _recording
-    _recording = _Recording()
+    _hook.installations += 1
     plain_backward, plain_set_recording = _LIB.MXAutogradBackwardEx, _LIB.MXAutogradSetIsRecording
 
     def backward(count: int, heads: Any, gradients: Any, wanted: int, *rest: Any) -> int:
-        _recording.notes.clear()
+        _thread.recording_notes.clear()
         symbols = [_recorded_symbol(ctypes.c_void_p(head)) for head in heads]
         # Stock MXNet records `x * x` once a layer has read x. If the layer read a cast copy it does
         # not, and would refuse that head, which has nothing to add to any gradient.
@@ -165,18 +174,18 @@ def _replacements() -> list[Replacement]:
             returned[:] = _run(plain_backward, arrays, head_gradients, wanted, variables, flags)
             return returned
 
-        if _handler is None:
+        if (handler := _hook.handler) is None:
             run(given, bool(retains))
         else:
             inputs = [symbols[i].list_inputs() for i in kept]
-            _handler(Backward(arrays, given, inputs, not wanted, bool(retains), bool(creates), run))
+            handler(Backward(arrays, given, inputs, not wanted, bool(retains), bool(creates), run))
         if wanted:
             _hand_over(returned, *places)
         return 0
 
     def set_recording(is_recording: ctypes.c_int, before: Any) -> int:
         if not is_recording:
-            _recording.notes.clear()
+            _thread.recording_notes.clear()
         return int(plain_set_recording(is_recording, before))
 
     return [

@@ -7,16 +7,15 @@ and binding a Module. Each gets a hook, and `np.tensordot` a fourth since it byp
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import wraps
 from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.operators import name_of_handle
+from mxamp._util.runtime import Replacement
 
-_ABSENT = object()
 _TRACE_CODE = mx.gluon.HybridBlock._get_graph.__code__
 
 
@@ -27,51 +26,6 @@ class Handlers(NamedTuple):
     cached_graph: Callable[[Any, Any], Any]
     # (executor group, device index, input descriptions, bind) -> executor; bind() is MXNet's
     bind: Callable[[Any, int, list[Any], Callable[[], Any]], Any]
-
-
-Replacement = tuple[object, str, object]  # an owner, the name of its attribute, and the new value
-
-
-class Patch:
-    """Attributes that are replaced for as long as anything holds them."""
-
-    def __init__(self, replacements: Callable[[], list[Replacement]]) -> None:
-        self._replacements = replacements
-        self._holders: set[object] = set()
-        self._replaced: list[Replacement] = []
-        self._lock = threading.RLock()  # a finalizer may release in the midst of a call
-
-    @property
-    def is_installed(self) -> bool:
-        return bool(self._replaced)
-
-    def hold(self, holder: object) -> None:
-        with self._lock:
-            self._holders.add(holder)
-            if not self._replaced:
-                self.extend(self._replacements())
-
-    def extend(self, replacements: Iterable[Replacement]) -> None:
-        """Replace these too, until the last holder lets go."""
-        with self._lock:
-            for owner, name, replacement in replacements if self._holders else ():
-                self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
-                setattr(owner, name, replacement)
-
-    def release(self, holder: object) -> None:
-        with self._lock:
-            self._holders.discard(holder)
-            while self._replaced and not self._holders:
-                owner, name, original = self._replaced.pop()
-                if original is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, original)
-
-
-class Hooks(Patch):
-    def __init__(self, handlers: Handlers) -> None:
-        super().__init__(lambda: _replacements(handlers))
 
 
 def block_being_traced() -> Any:
@@ -104,7 +58,7 @@ def around(owner: type, name: str, handler: Callable[..., object]) -> Replacemen
     return owner, name, method
 
 
-def _replacements(handlers: Handlers) -> list[Replacement]:
+def hook_replacements(handlers: Handlers) -> list[Replacement]:
     register = sys.modules["mxnet.ndarray.register"]
     numpy_api = sys.modules["mxnet.ndarray.numpy._op"]._api_internal
     group_class = mx.mod.executor_group.DataParallelExecutorGroup

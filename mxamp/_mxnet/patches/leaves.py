@@ -7,23 +7,34 @@ from __future__ import annotations
 
 import ctypes
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.patches.autograd import borrowed, recorded_name
-from mxamp._mxnet.patches.hooks import Patch, Replacement
+from mxamp._util.runtime import Patch, Replacement, runtime
 
 _LIB = mx.base._LIB
 _FREED_KEPT = 16
 
-_names: dict[int | None, str] = {}  # by the address of the marked array
-_gradients: dict[str, NDArray] = {}
-# An array that Python has dropped may still be in a graph, and its gradient in a variable.
-_freed: deque[str] = deque()
+
+@dataclass
+class _Leaves:
+    names: dict[int | None, str] = field(default_factory=dict)  # by the marked array's address
+    gradients: dict[str, NDArray] = field(default_factory=dict)
+    # An array that Python has dropped may still be in a graph, and its gradient in a variable.
+    freed: deque[str] = field(default_factory=deque)
+
+    def close(self) -> None:
+        for each in (self.names, self.freed, self.gradients):
+            each.clear()
+
+
+_leaves = runtime.process_state(_Leaves)
 
 
 def gradient_named(name: str) -> NDArray | None:
-    return _gradients.get(name)
+    return _leaves.gradients.get(name)
 
 
 def adopt(array: NDArray) -> None:
@@ -33,26 +44,21 @@ def adopt(array: NDArray) -> None:
 
 
 def forget_freed() -> None:
-    while _freed:
-        _gradients.pop(_freed.pop(), None)
-
-
-def forget_all() -> None:
-    for each in (_names, _freed, _gradients):
-        each.clear()
+    while _leaves.freed:
+        _leaves.gradients.pop(_leaves.freed.pop(), None)
 
 
 def _note(address: int, gradient: int) -> None:
     _drop(address)
     if name := recorded_name(borrowed(address)):
-        _names[address], _gradients[name] = name, borrowed(gradient)
+        _leaves.names[address], _leaves.gradients[name] = name, borrowed(gradient)
 
 
 def _drop(address: int | None) -> None:
-    if name := _names.pop(address, None):
-        _freed.append(name)
-        if len(_freed) > _FREED_KEPT:
-            _gradients.pop(_freed.popleft(), None)
+    if name := _leaves.names.pop(address, None):
+        _leaves.freed.append(name)
+        if len(_leaves.freed) > _FREED_KEPT:
+            _leaves.gradients.pop(_leaves.freed.popleft(), None)
 
 
 def _replacements() -> list[Replacement]:
@@ -65,7 +71,7 @@ def _replacements() -> list[Replacement]:
         return failed
 
     def free(handle: ctypes.c_void_p | None) -> int:
-        if _names and handle is not None and handle.value in _names:
+        if _leaves.names and handle is not None and handle.value in _leaves.names:
             _drop(handle.value)
         return int(plain_free(handle))
 

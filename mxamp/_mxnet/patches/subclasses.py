@@ -8,7 +8,7 @@ from functools import lru_cache, partial, wraps
 from types import FunctionType
 from typing import Callable
 
-from mxamp._mxnet.patches.hooks import Patch, Replacement
+from mxamp._util.runtime import Patch, Replacement, runtime
 
 Method = Callable[..., object]
 _SPECIAL = ("__init__", "__call__", "__getitem__", "__iter__", "__next__")
@@ -32,7 +32,7 @@ class MethodPatch(Patch):
     def _watching_for_subclasses(self, base: type) -> Replacement:
         def init_subclass(cls: type, /, **options: object) -> None:
             super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
-            self.extend(list(self._methods(cls, base)))
+            runtime.extend(self, list(self._methods(cls, base)))
 
         return base, "__init_subclass__", classmethod(init_subclass)
 

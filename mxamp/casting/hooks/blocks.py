@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
+from weakref import WeakKeyDictionary
 
 from mxamp._mxnet import Block, NDArray, mx
 from mxamp._mxnet.arrays import is_sparse
@@ -18,6 +19,7 @@ from mxamp._mxnet.gluon import (
     has_sparse_grad,
     make_cached_op,
 )
+from mxamp._util.runtime import runtime
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for, cpu_backends
 from mxamp.casting.exclusion import Exclusion
@@ -32,15 +34,23 @@ from mxamp.graph.shapes import Shape, size_class
 
 import numpy
 
-_variants: weakref.WeakKeyDictionary[Any, _Variants] = weakref.WeakKeyDictionary()
-# Those of the scopes that were opened while a block was traced.
-traced_exclusions: weakref.WeakKeyDictionary[Block, list[Exclusion]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Graphs:
+    variants: WeakKeyDictionary[Block, _Variants] = field(default_factory=WeakKeyDictionary)
+    # The exclusions of the scopes that were opened while a block was traced.
+    traced_exclusions: WeakKeyDictionary[Block, list[Exclusion]] = field(
+        default_factory=WeakKeyDictionary
+    )
+
+
+graphs = runtime.process_state(_Graphs)
 
 
 def cached_graph_for(block: Block, plain_op: object) -> Any:
-    variants = _variants.get(block)
+    variants = graphs.variants.get(block)
     if variants is None or variants.plain_op is not plain_op:
-        variants = _variants[block] = _Variants(block, plain_op)
+        variants = graphs.variants[block] = _Variants(block, plain_op)
     policy = scope.policy_for_owner()
     if policy is None and (variants.scope_dtypes or _has_bfloat16_weights(block)):
         policy = scope.WIDENING
@@ -153,7 +163,7 @@ class _Variants:
             return variant.op(*(values[name] for name in variant.names))
 
     def _excluded_nodes(self, block: Block) -> tuple[frozenset[str], ...]:
-        exclusions = [*scope.current_exclusions(), *traced_exclusions.get(block, ())]
+        exclusions = [*scope.current_exclusions(), *graphs.traced_exclusions.get(block, ())]
         if scope.thread.owner.is_excluded:
             exclusions.append(Exclusion("*"))
         for each in exclusions:

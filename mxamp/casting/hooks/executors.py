@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -21,21 +20,19 @@ from mxamp.graph.ir import Graph, Node
 from mxamp.graph.rewrite import with_shapes
 from mxamp.graph.shapes import Shapes
 
-_thread = threading.local()
-
 
 @contextmanager
 def scaling_gradients() -> Iterator[None]:
     """Executors bound in this block get the variable that scales their loss layers' gradients."""
-    _thread.scaling = True
+    before, scope.thread.is_scaling_gradients = scope.thread.is_scaling_gradients, True
     try:
         yield
     finally:
-        _thread.scaling = False
+        scope.thread.is_scaling_gradients = before
 
 
 def is_scaling_gradients() -> bool:
-    return bool(getattr(_thread, "scaling", False))
+    return scope.thread.is_scaling_gradients
 
 
 def self_driven_layers(graph: Graph) -> list[Node]:

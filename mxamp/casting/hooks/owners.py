@@ -18,14 +18,16 @@ from mxamp._mxnet.gluon import (
 )
 from mxamp._mxnet.patches.hooks import name_given_to_operator
 from mxamp._mxnet.patches.subclasses import Method, MethodPatch
+from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.scope import Owner
 
 _NOT_MODEL = Owner(is_model=False)
 
-# Layers that stay float32 in any block that has this parameter.
-repairs: weakref.WeakKeyDictionary[Parameter, Exclusion] = weakref.WeakKeyDictionary()
+
+class _Repairs(weakref.WeakKeyDictionary[Parameter, Exclusion]):
+    """Layers that stay float32 in any block that has this parameter."""
 
 
 class _Retypings:
@@ -48,7 +50,8 @@ class _Retypings:
                 forget_graph(block)
 
 
-retypings = _Retypings()
+repairs = runtime.process_state(_Repairs)
+retypings = runtime.process_state(_Retypings)
 
 
 def call_block(plain: Callable[..., object], block: Block, *args: object) -> object:

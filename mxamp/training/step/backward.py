@@ -7,18 +7,20 @@ whole pass has one known scale, whatever was added to the loss, and a pass witho
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Callable, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, dense, scaled
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches import autograd, leaves
+from mxamp._util.runtime import runtime
 from mxamp._util.signals import signals_deferred
 from mxamp.casting import loss_layers, scope
 from mxamp.casting.control import keep_hooks
@@ -55,29 +57,54 @@ class Pass(NamedTuple):
         return self.mark.group.scale if self.mark else 1.0
 
 
-# These go by the names that arrays have in MXNet's record.
-_marks: OrderedDict[str, Mark] = OrderedDict()
-_gradients: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
-_unowned: set[str] = set()  # of the last pass that had any
-_steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
-_lock = threading.RLock()
+@dataclass
+class _Known:
+    """Marks and gradients go by the names that arrays have in MXNet's record."""
+
+    marks: OrderedDict[str, Mark] = field(default_factory=OrderedDict)
+    gradients: WeakValueDictionary[str, Gradient] = field(default_factory=WeakValueDictionary)
+    unowned: set[str] = field(default_factory=set)  # of the last pass that had any
+    steppers: WeakSet[Stepper] = field(default_factory=WeakSet)
+
+    def close(self) -> None:
+        for stepper in list(self.steppers):
+            if stepper.needs_to_see_passes:
+                _watch_until_settled(stepper)
 
 
-def watch_while_alive(owner: object) -> None:
-    """Backward passes are seen for as long as `owner` lives, even after `deinit`."""
+_known = runtime.process_state(_Known)
+
+
+def watch(stepper: Stepper) -> None:
+    """Tell `stepper` of the backward passes that write its gradients, until `deinit`."""
     autograd.set_handler(on_backward)
-    autograd.PATCH.hold(holder := object())
-    weakref.finalize(owner, autograd.PATCH.release, holder).atexit = False
-    if isinstance(owner, Stepper):
-        with _lock:
-            _steppers.add(owner)
+    with runtime.lock:
+        runtime.hold(autograd.PATCH)
+        _known.steppers.add(stepper)
+
+
+def watch_while_alive(owner: object) -> Callable[[], object]:
+    """See backward passes while `owner` lives, even after `deinit`. The result ends that sooner."""
+    autograd.set_handler(on_backward)
+    return runtime.hold_while_alive(autograd.PATCH, owner)
+
+
+def _watch_until_settled(stepper: Stepper) -> None:
+    release = watch_while_alive(stepper)
+
+    def after_step(stepped: Stepper, _: object) -> None:
+        if not stepped.needs_to_see_passes:
+            stepped.observers.remove(after_step)
+            release()
+
+    stepper.observers.append(after_step)
 
 
 def gradient_of(weight: NDArray, array: NDArray, accumulates: bool, owner: Stepper) -> Gradient:
     name = autograd.recorded_name(weight)
-    with _lock:
+    with runtime.lock:
         gradient = Gradient(array, accumulates)
-        gradient = gradient if name is None else _gradients.setdefault(name, gradient)
+        gradient = gradient if name is None else _known.gradients.setdefault(name, gradient)
     others = (ref for ref in gradient.owners if ref() not in (None, owner))
     gradient.owners = [*others, weakref.ref(owner)]
     return gradient
@@ -95,10 +122,10 @@ def marked(loss: NDArray, mark: Mark, factor: float) -> NDArray:
         product = call("broadcast_mul", loss, carrier)
         result = call("_contrib_gradientmultiplier", product, scalar=1 / factor)
     if name := autograd.recorded_name(carrier):
-        with _lock:
-            _marks[name] = mark
-            if len(_marks) > _MAX_MARKS:
-                _marks.popitem(last=False)
+        with runtime.lock:
+            _known.marks[name] = mark
+            if len(_known.marks) > _MAX_MARKS:
+                _known.marks.popitem(last=False)
     return result
 
 
@@ -150,9 +177,9 @@ def on_backward(backward: autograd.Backward) -> None:
         _run_unmarked(backward, gradients, names, buffers)
     if not backward.retains_graph:
         leaves.forget_freed()
-        with _lock:
-            for name in _marks.keys() & names:
-                del _marks[name]
+        with runtime.lock:
+            for name in _known.marks.keys() & names:
+                del _known.marks[name]
 
 
 def _run_marked(
@@ -203,7 +230,7 @@ def _other_gradients(names: set[str]) -> list[NDArray] | None:
     """Those that no Stepper has."""
     found = []
     for name in filter(autograd.has_gradient_array, names):
-        if name not in _gradients:
+        if name not in _known.gradients:
             if (gradient := leaves.gradient_named(name)) is None:
                 return None
             found.append(gradient)
@@ -225,21 +252,20 @@ def _independent_parts(inputs: list[set[str]]) -> list[tuple[set[str], list[int]
 
 
 def _pass_over(names: set[str], writes_gradients: bool) -> Pass:
-    global _unowned
-    with _lock:
-        marks = [_marks[name] for name in sorted(_marks.keys() & names)]
+    with runtime.lock:
+        marks = [_known.marks[name] for name in sorted(_known.marks.keys() & names)]
     if not writes_gradients:
         return Pass([], marks)
     trained = list(filter(autograd.has_gradient_array, names))
-    found = list(map(_gradients.get, trained))
+    found = list(map(_known.gradients.get, trained))
     unowned = {name for name, gradient in zip(trained, found) if gradient is None}
-    if not unowned <= _unowned:
+    if not unowned <= _known.unowned:
         # They may be a Trainer's parameters that have been initialised or unfrozen since it looked.
-        with _lock:
-            steppers = list(_steppers)
+        with runtime.lock:
+            steppers = list(_known.steppers)
         for stepper in steppers:
             stepper.gradients()
-        found, _unowned = list(map(_gradients.get, trained)), unowned
+        found, _known.unowned = list(map(_known.gradients.get, trained)), unowned
     return Pass(list(filter(None, found)), marks)
 
 

@@ -10,14 +10,17 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from typing import Callable, Protocol
 
 from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.messages import some
+from mxamp._util.runtime import runtime
 from mxamp.errors import AmpError
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
@@ -29,12 +32,17 @@ from mxamp.training.step.step_state import Finding, Losses, Stage, StepGroup, St
 import numpy
 
 _LARGEST_FLOAT16 = float(numpy.finfo(numpy.float16).max)
-# A skipped batch may have passed through the frozen layers of these too, as through a GAN's critic.
-_recent: deque[weakref.ref[Stepper]] = deque(maxlen=16)
-
-
 Observer = Callable[["Stepper", StepResult], None]  # called after each step
-observers_of_all: list[Observer] = []
+
+
+@dataclass
+class _AllSteppers:
+    observers: list[Observer] = field(default_factory=list)
+    # A skipped batch may have passed through their frozen layers too, as through a GAN's critic.
+    recent: deque[weakref.ref[Stepper]] = field(default_factory=partial(deque, maxlen=16))
+
+
+all_steppers = runtime.process_state(_AllSteppers)
 
 
 class Target(Protocol):
@@ -66,6 +74,8 @@ class Stepper:
     def __init__(self, target: Target, scaler: LossScaler) -> None:
         self.scaler, self.scaler_is_default = scaler, True
         self.statistics = Snapshot()
+        self.statistics_before_pass = Snapshot()  # for repeating a backward pass
+        self.has_warned_of_underflow = False
         self.observers: list[Observer] = []
         self.is_implicit = False  # nobody called `init_trainer` for it
         self.repaired: list[str] = []  # the layers that `run_step` has moved to float32
@@ -84,6 +94,14 @@ class Stepper:
     @property
     def is_reduced(self) -> bool:
         return self._state.is_reduced
+
+    @property
+    def needs_to_see_passes(self) -> bool:
+        """Whether a backward pass that it was not told of could make its next step wrong."""
+        if self.stage not in (Stage.IDLE, Stage.FINISHED):
+            return True
+        sums = (each for each in self.gradients().all if each.accumulates)
+        return any(each.scale != 1 or dtype_of(each.array) in LOW for each in sums)
 
     def gradients(self) -> Gradients:
         return self._target.gradients()
@@ -338,7 +356,9 @@ class Stepper:
         result = outcome.verdict(scale, any(each.loss_is_bad for each in findings), names)
         actions: list[Action] = []
         if not result.applied:
-            nearby = dict.fromkeys([*members, *filter(None, (ref() for ref in _recent))])
+            nearby = dict.fromkeys(
+                [*members, *filter(None, (ref() for ref in all_steppers.recent))]
+            )
             actions += [member.discard for member in members]
             actions += [each.restore_statistics for each in nearby]
         scaler = group.scaler
@@ -364,8 +384,8 @@ class Stepper:
         self.gradients().forget()
         if result.applied and not state.written:
             self.save_statistics()
-        if weakref.ref(self) not in _recent:
-            _recent.append(weakref.ref(self))
+        if weakref.ref(self) not in all_steppers.recent:
+            all_steppers.recent.append(weakref.ref(self))
         self._state, self._undelivered = StepState(), [result]
 
     def _report(self, state: StepState) -> None:
@@ -381,7 +401,7 @@ class Stepper:
             )
         if not group.is_retried:
             self.skips.note(group.result)
-        for observer in (*self.observers, *observers_of_all):
+        for observer in (*self.observers, *all_steppers.observers):
             observer(self, group.result)
         if (
             group.scaler

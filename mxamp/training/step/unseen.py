@@ -12,27 +12,37 @@ checked on the device once its scale has fitted, and an overflow then skips the 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, assign, at_least_float32, is_sparse, scaled, stored_values
 from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.operators import call
+from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.kernels import scan
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step.fitting import fitting_scale, largest_magnitude, probe_scale
 from mxamp.training.step.gradients import Gradient
-from mxamp.training.step.statistics import Snapshot
 from mxamp.training.step.stepper import Stepper
 
 # (the scale, whether the pass may be repeated) -> the gradients that it returns to its caller
 Attempt = Callable[[float, bool], Sequence[NDArray]]
 
-_without_trainer = LossScaler()
-_snapshots: weakref.WeakKeyDictionary[Stepper, Snapshot] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _WithoutTrainer:
+    """For passes that write no Trainer's gradients."""
+
+    scaler: LossScaler = field(default_factory=LossScaler)
+
+    def close(self) -> None:
+        self.scaler = LossScaler()
+
+
+_without_trainer = runtime.process_state(_WithoutTrainer)
 
 
 class UnseenPass:
@@ -82,7 +92,7 @@ class UnseenPass:
         scaler, first = self._scaler, self._scaler.loss_scale
         self._before = [array.copy() for array in self._added_to]
         for stepper in self._steppers:
-            _snapshots.setdefault(stepper, Snapshot()).take(stepper.gradients().statistics)
+            stepper.statistics_before_pass.take(stepper.gradients().statistics)
         _multiply(self._added_to, first)
         scale, returned = first, attempt(first, True)
         while bad := self._non_finite(returned):
@@ -109,7 +119,7 @@ class UnseenPass:
 
     def _again(self, attempt: Attempt, scale: float) -> Sequence[NDArray]:
         for stepper in self._steppers:  # a CPU updates them in the backward pass
-            _snapshots[stepper].restore(stepper.gradients().statistics)
+            stepper.statistics_before_pass.restore(stepper.gradients().statistics)
         for array, before in zip(self._added_to, self._before):
             assign(array, scaled(before, scale, dtype_of(array)))
         return attempt(scale, True)
@@ -128,7 +138,11 @@ class UnseenPass:
 
 def _scaler_without_trainer() -> LossScaler:
     policy = scope.current_policy()
-    return LossScaler(enabled=False) if policy and policy.dtype == "bfloat16" else _without_trainer
+    return (
+        LossScaler(enabled=False)
+        if policy and policy.dtype == "bfloat16"
+        else _without_trainer.scaler
+    )
 
 
 def _multiply(arrays: Sequence[NDArray], factor: float) -> None:
