@@ -155,7 +155,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, is_export: bool = Fals
         action="append",
         default=[],
         metavar="LAYER",
-        help="keep a layer in float32; repeat, or separate names with commas",
+        help="keep a layer, block or * pattern in float32; repeat, or separate with commas",
     )
     add(
         "--target",

@@ -65,7 +65,7 @@ def test_json_is_all_that_is_printed(model, capfd, words, status, passed):
         ("convert model -o out --shape data=4,31", "input shape"),
         ("convert model -o out --shape data=4,-1", "expected a shape"),
         ("convert model -o out --data model.npy --tolerance nan", "tolerance"),
-        ("convert model -o out --data model.npy --exclude fc9", "no such layer"),
+        ("convert model -o out --data model.npy --exclude fc9", "no layer matches"),
         ("audit model-0000.params model-symbol.json --data model.npy", "swapped"),
         ("audit model --data model-symbol.json", "not a .npy"),
         ("run nothing.py", "does not exist"),

@@ -7,7 +7,7 @@ import re
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from functools import cache
 from typing import Union
 
 from mxamp._mxnet import Block, Symbol, mx
@@ -16,6 +16,8 @@ from mxamp._util.messages import some
 from mxamp.graph.ir import Graph, Node
 
 Excluded = Union[str, Block, Iterable[Union[str, Block]]]
+
+_COMPLAINTS_SHOWN = 5
 
 
 class Exclusion:
@@ -26,42 +28,58 @@ class Exclusion:
         self.patterns = tuple(dict.fromkeys(item for item in listed if isinstance(item, str)))
         self._blocks = frozenset(weakref.ref(x) for x in listed if not isinstance(x, str))
         self.key = self.patterns, self._blocks
-        self._answers: dict[str, bool] = {}
+        self._literals = frozenset(each for each in self.patterns if "*" not in each)
+        self._wildcards = [each for each in self.patterns if "*" in each]
+        self._matches: dict[str, list[str]] = {}  # for each name asked about, its patterns
         self._unreported = set(self.patterns)
 
     def __bool__(self) -> bool:
         return bool(self.patterns or self._blocks)
 
     def has_name(self, name: str) -> bool:
-        if name not in self._answers:
-            matching = {each for each in self.patterns if _regex(each).fullmatch(name)}
-            self._unreported -= matching
-            self._answers[name] = bool(matching)
-        return self._answers[name]
+        return bool(self._patterns_of(name))
 
     def has_block(self, block: Block) -> bool:
         """By itself, by its name, or by the name of one of its own parameters."""
-        names = filter(None, [block.name, *(param.name for param in own_parameters(block))])
+        # A SymbolBlock owns the parameters of all its layers, and one of them means only its own.
+        params = () if isinstance(block, mx.gluon.SymbolBlock) else own_parameters(block)
+        names = filter(None, [block.name, *(param.name for param in params)])
         return any([weakref.ref(block) in self._blocks, *map(self.has_name, names)])
 
     def nodes_in(self, graph: Graph, block: Block | None = None) -> set[str]:
         """The names of the excluded nodes of `graph`, which may be the one traced from `block`."""
         prefixes: dict[str, bool] = {}
         names: set[str] = set()
+        nodes = list(graph.all_nodes())
+        known = [node.name for node in nodes]
+        saved = known.copy() if block is None else []
         for each, prefix, is_excluded in self.walk(block) if block is not None else ():
             prefixes[prefix] = prefixes.get(prefix, False) or is_excluded
+            known.append(each.name)
             if is_excluded:
                 names.update(param.name for param in own_parameters(each))
-                if isinstance(each, mx.gluon.SymbolBlock):
-                    names.update(_node_names(cached_symbol(each)))
+            if isinstance(each, mx.gluon.SymbolBlock):
+                inner = _node_names(cached_symbol(each))
+                saved += inner
+                names.update(inner if is_excluded else ())
         lengths = sorted({len(prefix) for prefix in prefixes}, reverse=True)
-        nodes = list(graph.all_nodes())
         for node in nodes:
             owners = (node.name[:n] for n in lengths if node.name[:n] in prefixes)
             is_owned = not node.is_variable and prefixes.get(next(owners, "\0"), False)
             if self.has_name(node.name) or is_owned:
                 names.add(node.name)
+        names.update(self._in_former_blocks(saved, known))
         return names | _users_of(nodes, names)
+
+    def check_blocks_are_in(self, block: Block | None) -> None:
+        """For a caller that has the whole model at hand, which is a file if `block` is None."""
+        if not self._blocks:
+            return
+        if block is None:
+            raise TypeError("a saved model has no Blocks; exclude its layers by name")
+        inside = {weakref.ref(each) for each, _, _ in self.walk(block)}
+        if strangers := sorted(each.name for ref in self._blocks - inside if (each := ref())):
+            raise ValueError(f"exclude: the block {some(strangers)} is no part of the model")
 
     def walk(
         self, block: Block, prefix: str = "", is_excluded: bool = False
@@ -74,25 +92,48 @@ class Exclusion:
             yield from self.walk(child, prefix, is_excluded)
 
     def learn_from(self, equal: Exclusion) -> None:
-        """Take over what an equal one has been asked, in place of being asked again."""
+        """Copy the names that an equal Exclusion has matched, so that they are not reported."""
         if self._unreported and equal is not self:
-            for name in list(equal._answers):
-                self.has_name(name)
+            self._matches.update(equal._matches)
+            self._unreported.difference_update(*self._matches.values())
 
     def unmatched(self) -> list[str]:
         return [pattern for pattern in self.patterns if pattern in self._unreported]
 
     def complaint(self) -> str | None:
-        """About the names that have matched nothing so far, each of them once."""
+        """A message about the names that have matched nothing so far. Each is reported once."""
         missed, self._unreported = self.unmatched(), set()
-        return "; ".join(self._complaint_about(name) for name in missed) or None
+        parts = [self._complaint_about(name) for name in missed[:_COMPLAINTS_SHOWN]]
+        if rest := missed[_COMPLAINTS_SHOWN:]:
+            parts.append(f"nor {some(rest)}")
+        return "; ".join(parts) or None
 
     def warn_of_unmatched(self) -> None:
-        if self._answers and (complaint := self.complaint()):
+        if self._matches and (complaint := self.complaint()):
             warnings.warn(complaint, stacklevel=2)
 
+    def _patterns_of(self, name: str) -> list[str]:
+        if (matching := self._matches.get(name)) is None:
+            matching = [each for each in self._wildcards if _regex(each).fullmatch(name)]
+            matching += [name] * (name in self._literals)
+            self._matches[name] = matching
+            self._unreported.difference_update(matching)
+        return matching
+
+    def _in_former_blocks(self, saved: Iterable[str], known: Iterable[str]) -> Iterator[str]:
+        """A saved graph has lost its blocks, but `hot_fwd` still shows that it was in `hot`.
+
+        Only a pattern that fits none of the `known` names is read in that way, so that `conv1`
+        does not take `conv1_bn` along where both are layers.
+        """
+        unused = set(self.patterns).difference(*map(self._patterns_of, known))
+        for name in saved if unused else ():
+            owners = (name[:end] for end, letter in enumerate(name) if letter == "_" and end)
+            if not unused.isdisjoint([each for x in owners for each in self._patterns_of(x)]):
+                yield name
+
     def _complaint_about(self, name: str) -> str:
-        nearest = difflib.get_close_matches(name, list(self._answers), n=3, cutoff=0)
+        nearest = difflib.get_close_matches(name, list(self._matches), n=3, cutoff=0)
         return f"exclude: no layer matches {name!r} (the nearest are {some(nearest)})"
 
 
@@ -122,6 +163,6 @@ def _users_of(nodes: Iterable[Node], names: Collection[str]) -> set[str]:
     return users
 
 
-@lru_cache(maxsize=1024)
+@cache
 def _regex(pattern: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from mxamp._mxnet import NDArray
+from mxamp._mxnet import Block, NDArray
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp.checkpoint import upgrade
 from mxamp.checkpoint.deployment import cut_at, for_inference
@@ -56,6 +56,7 @@ class Model:
     notes: tuple[str, ...] = ()
     input_order: tuple[str, ...] = ()  # known for a block, and guessed for a file
     zero_states: tuple[str, ...] = ()  # states that nobody gave, and that are treated as labels
+    block: Block | None = None  # that the graph was traced from
 
     @cached_property
     def inference_graph(self) -> Graph:

@@ -59,7 +59,7 @@ def model_of_block(block: Block, trace: containers.Trace, constants: dict[str, N
                 raise ValueError(
                     f"{name} has no value yet; initialise the block and call it once first"
                 ) from error
-    return Model(fully_typed(declaring(graph, params)), params, mx.util.is_np_shape())
+    return Model(fully_typed(declaring(graph, params)), params, mx.util.is_np_shape(), block=block)
 
 
 def cpu_array(values: AnyArray) -> NDArray:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from mxamp._mxnet import LowDtype, Module, Symbol, containers, mx
 from mxamp.casting.backends import backends_for, cpu_backends
+from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.model import declaring
 from mxamp.convert.arguments import Conditions, Names, copied_params, merged_params
@@ -37,7 +38,7 @@ def convert_bucketing_module(
         fp32_ops: Operators to run in float32, besides the default ones.
         conditional_fp32_ops: `(operator, attribute, values)` triples; the operator runs in float32
             where the attribute has one of the values.
-        excluded_sym_names: Names of layers, or of their parameters, that stay float32.
+        excluded_sym_names: Layer names or `*` patterns that stay float32.
         cast_optional_params: Store the weights in `target_dtype`, and not in float32.
 
     Returns:
@@ -79,17 +80,17 @@ def convert_bucketing_module(
 
     converters = {key: converter_of(symbol) for key, symbol in buckets.symbols.items()}
     default = converters[buckets.default_key]
-    names = (
-        excluded_sym_names
-        if isinstance(excluded_sym_names, str)
-        else list(excluded_sym_names or ())
-    )
-    excluded = default.resolve(names, strict=False)
-    default.resolve(n for n in names if not any(each.knows(n) for each in converters.values()))
+    exclusion = Exclusion(() if excluded_sym_names is None else excluded_sym_names)
+    exclusion.check_blocks_are_in(None)
+    for each in converters.values():  # a name has to fit a layer of only one bucket
+        each.excluded_by(exclusion)
+    if complaint := exclusion.complaint():
+        raise ValueError(complaint)
+    excluded = default.excluded_by(exclusion)
     dtypes = convert_safely(default, excluded).dtypes  # the buckets share their parameters
 
     def convert(converter: Converter) -> Symbol:
-        kept = converter.resolve(names, strict=False).union(converter.overflowing())
+        kept = converter.excluded_by(exclusion).union(converter.overflowing())
         return converter.convert(kept, dtypes).graph.to_symbol()
 
     def generate(key: Hashable) -> containers.Bucket:

@@ -7,14 +7,15 @@ converting once gave.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet import Block, NDArray
 from mxamp._mxnet.arrays import as_nd
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
-from mxamp._util.messages import some, suggestion
+from mxamp._util.messages import some
 from mxamp.casting.backends import SAVED, Backends
+from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.graph_pass import SCOPE_ATTR, STORAGE_ATTR, Options, cast_graph
 from mxamp.casting.policy import Policy
 from mxamp.convert.casts import (
@@ -62,30 +63,31 @@ class Converter:
             if node.name in params
         }
         self.float64 = [name for name, dtype in self._given.items() if dtype == "float64"]
-        self._known = {node.name for node in graph.all_nodes()}
+        self._given_nodes = {node.name for node in graph.all_nodes()}
         wide = widened(without_added_casts(graph), self._given)
         if not all(node.declared_dtype for node in wide.variables):
             wide = fully_typed(wide)
         self.plain = without_idle_casts(wide)
-        self._known.update(node.name for node in self.plain.all_nodes())
         self.layers = find_layers(self.plain, self._given, policy)
         self.storage = Storage(self.plain, self.layers, self._given, values, policy.dtype)
 
-    def resolve(self, names: Iterable[str] | None, strict: bool = True) -> set[str]:
-        """The nodes that these names of layers or parameters stand for."""
-        if isinstance(names, str):
-            raise TypeError(f"expected a list of layer names, got the string {names!r}")
-        wanted = set(names or ())
-        if any(isinstance(name, mx.gluon.Block) for name in wanted):
-            raise TypeError("here `exclude` takes names of layers or parameters, and no blocks")
-        for name in sorted(wanted - self._known if strict else (), key=str):
-            hint = suggestion(str(name), self._known)
-            raise ValueError(f"cannot exclude {name!r}: the model has no such layer{hint}")
-        owners = {x.name for x in self.layers.values() if not wanted.isdisjoint(x.weights)}
-        return owners | (wanted & self._known) - set(self._given)
+    def resolve(self, exclude: Excluded | None, block: Block | None = None) -> set[str]:
+        """The nodes that `exclude` stands for. The graph may be the one traced from `block`."""
+        exclusion = Exclusion(() if exclude is None else exclude)
+        exclusion.check_blocks_are_in(block)
+        names = self.excluded_by(exclusion, block)
+        if complaint := exclusion.complaint():
+            raise ValueError(complaint)
+        return names
 
-    def knows(self, name: str) -> bool:
-        return name in self._known
+    def excluded_by(self, exclusion: Exclusion, block: Block | None = None) -> set[str]:
+        """Like `resolve`, but a name that fits nothing here may belong to another graph."""
+        if not exclusion:
+            return set()
+        for name in self._given_nodes:  # a cast of an earlier conversion may be named too
+            exclusion.has_name(name)
+        operators = {node.name for node in self.plain.all_nodes() if not node.is_variable}
+        return exclusion.nodes_in(self.plain, block) & operators
 
     def already_kept(self) -> set[str]:
         """The nodes that an earlier conversion, or an `autocast` scope, left in float32."""

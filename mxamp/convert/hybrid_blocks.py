@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mxamp._mxnet import Block, Context, LowDtype, containers, mx
 from mxamp._mxnet.arrays import context_list
 from mxamp.casting.backends import backends_for
+from mxamp.casting.exclusion import Excluded
 from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.tracing import model_of_block
 from mxamp.convert.arguments import Conditions, Names
@@ -20,7 +21,7 @@ def convert_hybrid_block(
     target_dtype_ops: Names = None,
     fp32_ops: Names = None,
     conditional_fp32_ops: Conditions = None,
-    excluded_sym_names: Names = None,
+    excluded_sym_names: Excluded | None = None,
     ctx: Context | Sequence[Context] | None = None,
     cast_optional_params: bool = False,
 ) -> ModelBlock:
@@ -35,7 +36,7 @@ def convert_hybrid_block(
         fp32_ops: Operators to run in float32, besides the default ones.
         conditional_fp32_ops: `(operator, attribute, values)` triples; the operator runs in float32
             where the attribute has one of the values.
-        excluded_sym_names: Names of layers, or of their parameters, that stay float32.
+        excluded_sym_names: Blocks, layer names or `*` patterns that stay float32.
         ctx: The device or devices for the copy; by default those of `block`.
         cast_optional_params: Store the weights in `target_dtype`, and not in float32.
 
@@ -70,7 +71,7 @@ def convert_hybrid_block(
         converter = Converter(
             model.graph, model.params, policy, narrow_storage=cast_optional_params
         )
-        result = convert_safely(converter, converter.resolve(excluded_sym_names))
+        result = convert_safely(converter, converter.resolve(excluded_sym_names, block))
         new = ModelBlock(result.graph, converter.storage.arrays(result.dtypes), inputs, ctx, labels)
     containers.set_structure(new, trace.structure)
     return new

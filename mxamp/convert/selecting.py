@@ -1,4 +1,4 @@
-"""The operators after which two runs may differ widely: those that select, and those that draw."""
+"""The operators that sort, pick or threshold, after which two close runs may differ widely."""
 
 from __future__ import annotations
 
@@ -31,12 +31,3 @@ def selecting_nodes(graph: Graph) -> list[Node]:
         if (node.op in _PICKERS and node.attrs.get("ret_typ") != "value")
         or (node.op in _THRESHOLDS and node not in feeds_layer)
     ]
-
-
-def is_random(node: Node, training: bool = False) -> bool:
-    if training and (node.op in ("Dropout", "RNN") or node.attrs.get("act_type") == "rrelu"):
-        return True
-    is_dropout = node.op == "Dropout" and node.attrs.get("mode") == "always"
-    return is_dropout or node.op.startswith(
-        ("_random_", "_sample_", "_shuffle", "_npi_uniform", "_npi_normal")
-    )

@@ -40,7 +40,7 @@ def convert_symbol(
         fp32_ops: Operators to run in float32, besides the default ones.
         conditional_fp32_ops: `(operator, attribute, values)` triples; the operator runs in float32
             where the attribute has one of the values.
-        excluded_sym_names: Names of layers, or of their parameters, that stay float32.
+        excluded_sym_names: Layer names or `*` patterns that stay float32.
         data_names: The inputs; all other variables are then parameters. By default the parameters
             are the variables that layers use as weights and biases.
         cast_optional_params: Expect the weights in `target_dtype`, and not in float32.
@@ -101,7 +101,7 @@ def convert_model(
         fp32_ops: Operators to run in float32, besides the default ones.
         conditional_fp32_ops: `(operator, attribute, values)` triples; the operator runs in float32
             where the attribute has one of the values.
-        excluded_sym_names: Names of layers, or of their parameters, that stay float32.
+        excluded_sym_names: Layer names or `*` patterns that stay float32.
         cast_optional_params: Store the weights in `target_dtype`, and not in float32.
 
     Returns:

@@ -10,16 +10,12 @@ from mxamp._mxnet.arrays import as_nd, at_least_float32, same_kind
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp.graph.ir import integers
+from mxamp.graph.randomness import is_random
 
 import numpy
 
 _NORMAL = ("_random_normal", "_random_normal_like", "_sample_normal", "_npi_normal")
 _UNIFORM = ("_random_uniform", "_random_uniform_like", "_sample_uniform", "_npi_uniform")
-_OTHER_NUMPY_SAMPLERS = (
-    "bernoulli choice exponential gamma gumbel laplace logistic multinomial normal_n pareto powerd "
-    "rayleigh uniform_n weibull"
-)
-_OTHERS = ("_random_", "_sample_", *(f"_npi_{name}" for name in _OTHER_NUMPY_SAMPLERS.split()))
 
 
 class Draws:
@@ -40,7 +36,7 @@ class Draws:
             return call("take", inputs[0], mx.nd.array(order, inputs[0].context, "int64"))
         values = self._values(op, attrs, inputs)
         if values is None:
-            if _is_random(op, attrs):
+            if is_random(op, attrs, mx.autograd.is_training()):
                 self.not_replaced.add(op)
             return None
         dtype = str(attrs.get("dtype"))
@@ -77,12 +73,6 @@ class Draws:
             shape = inputs[0].shape + shape
         draw = self._random.normal if op in _NORMAL else self._random.uniform
         return numpy.asarray(draw(pair[0], pair[1], shape if op.startswith("_npi") else shape or 1))
-
-
-def _is_random(op: str, attrs: Mapping[str, Any]) -> bool:
-    has_dropout = op == "RNN" and float(attrs.get("p", 0)) > 0
-    is_sampler = op.startswith(_OTHERS) and not op.startswith("_random_pdf")
-    return has_dropout or is_sampler or attrs.get("act_type") == "rrelu"
 
 
 def _context(attrs: Mapping[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Callable, Union, cast
 from mxamp._mxnet import Block, LowDtype, NDArray, containers, mx
 from mxamp._util.files import PathLike
 from mxamp._util.messages import some
+from mxamp.casting.exclusion import Excluded
 from mxamp.checkpoint.files import read_model
 from mxamp.checkpoint.model import Model, Pooling, Reading, checked_reading
 from mxamp.checkpoint.paths import check_outputs, locate
@@ -42,7 +43,7 @@ def audit(
     label: Labels | None = None,
     tolerance: float = 0.01,
     dtype: LowDtype = "float16",
-    exclude: Iterable[str] = (),
+    exclude: Excluded = (),
     target: Target | None = None,
     report: PathLike | None = None,
     progress: bool = False,
@@ -63,7 +64,7 @@ def audit(
             last item of `data`.
         tolerance: The largest relative L2 error accepted in any output.
         dtype: "float16" or "bfloat16".
-        exclude: Names of layers, or of their parameters, that stay float32.
+        exclude: Blocks, layer names or `*` patterns that stay float32.
         target: "gpu" computes in `dtype`; "cpu" only stores the weights in it. The default is
             "gpu", and "cpu" for bfloat16.
         report: The path of an HTML page to write.

@@ -14,6 +14,7 @@ from typing import Literal
 from mxamp._mxnet import Block, LowDtype, NDArray, mx
 from mxamp._mxnet.dtypes import FLOAT32, name_of
 from mxamp._util.files import PathLike, atomic_path
+from mxamp.casting.exclusion import Excluded
 from mxamp.checkpoint.files import read_model
 from mxamp.checkpoint.model import Model, Pooling, Reading, checked_reading
 from mxamp.checkpoint.paths import check_outputs, locate
@@ -50,7 +51,7 @@ def export_onnx(
     shapes: ShapesArgument = None,
     tolerance: float | None = None,
     dtype: LowDtype | Literal["float32"] = "float16",
-    exclude: Iterable[str] = (),
+    exclude: Excluded = (),
     target: Target | None = None,
     report: PathLike | None = None,
     progress: bool = False,
@@ -71,7 +72,7 @@ def export_onnx(
         tolerance: The largest relative L2 error accepted in any output; by default 0.01, and 1e-4
             for float32.
         dtype: "float16", "bfloat16" or "float32".
-        exclude: Names of layers, or of their parameters, that stay float32.
+        exclude: Blocks, layer names or `*` patterns that stay float32.
         target: "cpu", the default, only stores the weights in `dtype`; "gpu" computes in it.
         report: The path of an HTML page to write.
         progress: Draw a progress bar, if standard error is a terminal.

@@ -52,7 +52,7 @@ def migrate(
         shapes: Asks for random input instead, which is weak evidence: a shape, or a dict of them.
         tolerance: The largest relative L2 error accepted in any output.
         dtype: "float16" or "bfloat16".
-        exclude: Names of layers, or of their parameters, that stay float32.
+        exclude: Layer names or `*` patterns that stay float32.
         target: "gpu" computes in `dtype`; "cpu" only stores the weights in it. The default is
             "gpu", and "cpu" for bfloat16.
         report: The path of an HTML page to write.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mxamp._mxnet import LowDtype
 from mxamp._mxnet.dtypes import low_dtype
 from mxamp._util.messages import some
+from mxamp.casting.exclusion import Excluded
 from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.model import Model
 from mxamp.convert.converter import Converter
@@ -29,7 +30,7 @@ class Settings(NamedTuple):
     dtype: str
     target: Target
     tolerance: float
-    exclude: Iterable[str]
+    exclude: Excluded
 
 
 class Job(NamedTuple):
@@ -42,7 +43,7 @@ class Job(NamedTuple):
 
 
 def checked_settings(
-    dtype: LowDtype, target: Target | None, tolerance: float, exclude: Iterable[str]
+    dtype: LowDtype, target: Target | None, tolerance: float, exclude: Excluded
 ) -> Settings:
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
         raise TypeError(f"the tolerance must be a number, got {tolerance!r}")
@@ -84,7 +85,7 @@ def prepared(
         samples = prepare_samples(model, data, split)
         converter = converter_for(samples.model, settings.dtype, target)
         _refuse_float64(converter)
-        excluded = converter.resolve(settings.exclude)
+        excluded = converter.resolve(settings.exclude, model.block)
         bar.step("running the original")
         yield Job(samples, converter, excluded, Comparison(samples, training))
 

@@ -11,9 +11,9 @@ from mxamp._util.messages import mxnet_cause, some
 from mxamp.casting import table
 from mxamp.casting.replay import emulated
 from mxamp.checkpoint.labels import without_loss_layers
-from mxamp.convert.selecting import is_random
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node
+from mxamp.graph.randomness import has_draws
 from mxamp.graph.running import Program, from_numpy, shapes_of
 from mxamp.verify import selections
 from mxamp.verify.measuring import relative_l2, run_once
@@ -155,7 +155,7 @@ class Comparison:
         self, graph: Graph, params: Mapping[str, NDArray], which: str, batches: Batches = ()
     ) -> Runs:
         batches = batches or self._batches
-        draws = any(is_random(node, self._training) for node in graph.all_nodes())
+        draws = has_draws(graph, self._training)
         runs = []
         try:
             program = Program(emulated(graph, params, shapes_of(batches[0])))

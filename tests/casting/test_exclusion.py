@@ -3,6 +3,7 @@
 import pickle
 
 import mxamp
+from mxamp.casting import exclusion
 
 import mxnet as mx
 import numpy as np
@@ -50,6 +51,12 @@ def model(hybrid):
 
 def kept(net):
     return "".join(str(int(each == ODD)) for each in net(nd.ones((1, 1))).asnumpy().ravel())
+
+
+def kept_in(rows):
+    is_wide = {row["name"]: row["precision"] == "float32" for row in rows}
+    order = ["stage_dense0_fwd", "fc1_fwd", "fc10_fwd", "own_dot0", "own_named"]
+    return "".join(str(int(is_wide[f"net_{name}"])) for name in order)
 
 
 CASES = [
@@ -141,3 +148,43 @@ def test_a_name_that_matches_nothing_is_reported_with_the_nearest(hybrid):
     assert kept(net) == "11111"
     with pytest.raises(TypeError, match="Blocks and layer names, got Parameter"):
         mxamp.init(exclude=net.one.weight)
+
+
+@pytest.mark.parametrize(("excluded", "expected"), CASES)
+def test_conversion_takes_what_init_takes(excluded, expected, tmp_path):
+    net, x = model(True), nd.ones((1, 1))
+    assert kept(mxamp.convert_hybrid_block(net, excluded_sym_names=excluded(net))) == expected
+    assert kept_in(mxamp.audit(net, data=x, exclude=excluded(net))["layers"]) == expected
+
+
+@pytest.mark.parametrize(("excluded", "expected"), CASES[3:])
+def test_the_name_of_a_block_still_works_after_it_was_saved(excluded, expected, tmp_path):
+    model(True).export(f"{tmp_path}/m")
+    symbol, params, names = f"{tmp_path}/m-symbol.json", f"{tmp_path}/m-0000.params", excluded(None)
+    imported = gluon.SymbolBlock.imports(symbol, "data", params)
+    with mxamp.autocast(exclude=names):
+        assert kept(imported) == expected
+    assert kept(mxamp.cast_model(imported, exclude=names)) == expected
+    rows = mxamp.audit(symbol, params, data=nd.ones((1, 1)), exclude=names)["layers"]
+    assert kept_in(rows) == expected
+
+
+def test_a_layer_does_not_take_along_another_that_begins_with_its_name(tmp_path):
+    first = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, no_bias=True, name="fc")
+    second = mx.sym.FullyConnected(first, num_hidden=1, no_bias=True, name="fc_next")
+    weights = {f"{name}_weight": nd.ones((1, 1)) for name in ("fc", "fc_next")}
+    mx.model.save_checkpoint(f"{tmp_path}/m", 0, second, weights, {})
+    rows = mxamp.audit(f"{tmp_path}/m", data=nd.ones((1, 1)), exclude="fc")["layers"]
+    assert {row["name"] for row in rows if row["precision"] == "float32"} == {"fc"}
+    with pytest.raises(TypeError, match="a saved model has no Blocks"):
+        mxamp.audit(f"{tmp_path}/m", data=nd.ones((1, 1)), exclude=model(False))
+    with pytest.raises(ValueError, match="the block 'net' is no part of the model"):
+        mxamp.audit(model(False), data=nd.ones((1, 1)), exclude=model(False))
+
+
+def test_thousands_of_names_compile_nothing_and_make_a_short_complaint(monkeypatch):
+    names = [f"layer{number}_fwd" for number in range(3000)]
+    monkeypatch.setattr(exclusion, "_regex", None)
+    found = exclusion.Exclusion(names)
+    assert all(map(found.has_name, names[:1500])) and not found.has_name("other")
+    assert found.complaint().endswith("and 1,492 more")

@@ -98,8 +98,8 @@ def test_a_finite_weight_never_becomes_inf(narrow, tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"excluded_sym_names": ["fc11"]}, ValueError, "did you mean 'fc1'"),
-        ({"excluded_sym_names": "fc1"}, TypeError, "list of layer names"),
+        ({"excluded_sym_names": ["fc11"]}, ValueError, "the nearest are 'fc1'"),
+        ({"excluded_sym_names": [3]}, TypeError, "Blocks and layer names"),
         ({"target_dtype": "int8"}, ValueError, "float16"),
         ({"fp32_ops": ["Convolutoin"]}, ValueError, "Convolution"),
         ({"data_names": ["dta"]}, ValueError, "did you mean 'data'"),
@@ -161,7 +161,7 @@ def test_bucketing_module_converts_buckets_that_come_later(narrow):
         assert len(twice.symbol.get_internals()) == len(once.symbol.get_internals())
     assert once.get_params()[0]["fc_weight"].dtype == (np.float16 if narrow else np.float32)
     assert np.array_equal(run(old, 4), before)
-    with pytest.raises(ValueError, match="no such layer"):
+    with pytest.raises(ValueError, match="no layer matches"):
         convert_bucketing_module(old, excluded_sym_names=["fcc"])
 
 

@@ -213,10 +213,12 @@ def test_a_cut_before_the_first_weight_does_not_blame_the_file(tmp_path):
     assert export_onnx("model", output="model.onnx", **options)["passed"]
 
 
-def test_a_block_in_exclude_is_told_to_be_a_name():
-    net = Wrapped(lambda F, dense, x: dense(x), mx.gluon.nn.Dense(3))
-    with pytest.raises(TypeError, match="takes names"):
-        export_onnx(net, "model.onnx", data=normal(4, 5), exclude=[net.layer])
+def test_a_block_can_be_excluded():
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Dense(3, prefix="hot_"), mx.gluon.nn.Dense(3))
+    net.initialize()
+    report = export_onnx(net, "model.onnx", data=normal(4, 5), exclude=net[0])
+    assert report["passed"] and [layer["name"] for layer in report["float32_layers"]] == ["hot_fwd"]
 
 
 def test_all_obstacles_are_listed_with_the_layer_to_cut_at(tmp_path, capfd):

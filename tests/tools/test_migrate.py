@@ -139,7 +139,7 @@ def test_exclusions_hold_through_a_second_conversion(tmp_path):
     first, second = (Path(written(tmp_path / n)[0]).read_text() for n in ("out", "again"))
     assert json.loads(first) == json.loads(second)
     assert stored_dtypes(tmp_path / "again") == stored_dtypes(tmp_path / "out")
-    with pytest.raises(ValueError, match=r"'fc01'.*did you mean 'fc"):
+    with pytest.raises(ValueError, match=r"'fc01'.*the nearest are 'fc"):
         convert(files, exclude=["fc01"])
 
 

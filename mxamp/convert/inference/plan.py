@@ -20,8 +20,9 @@ from mxamp.convert.inference.folding import (
 )
 from mxamp.convert.inference.fusion import with_clips_as_relu, with_clips_restored
 from mxamp.convert.planning import with_uncast_inputs
-from mxamp.convert.selecting import is_random, selecting_nodes
+from mxamp.convert.selecting import selecting_nodes
 from mxamp.graph.ir import Entry, Graph
+from mxamp.graph.randomness import is_random
 from mxamp.graph.rewrite import widened
 from mxamp.graph.running import shapes_of
 
@@ -42,7 +43,7 @@ def is_plannable(graph: Graph) -> bool:
     return not any(
         node.subgraphs
         or node.op == "Custom"
-        or is_random(node)
+        or is_random(node.op, node.attrs)
         or node.attrs.get("dtype") == "bfloat16"
         or node.attrs.get(SCOPE_ATTR) in LOW
         for node in graph.nodes
