@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
@@ -18,6 +19,7 @@ from mxamp._version import VERSION
 from mxamp.checkpoint.model import checked_reading
 from mxamp.checkpoint.paths import check_outputs
 from mxamp.errors import AmpError
+from mxamp.report.delivery import WeakEvidenceWarning
 from mxamp.report.schema import Report
 from mxamp.report.text import as_json, as_text, inspection_text
 from mxamp.tools.audit import audit
@@ -146,7 +148,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, is_export: bool = Fals
         "--tolerance",
         type=float,
         default=None if is_export else 0.01,
-        help=f"largest relative L2 error (default: 0.01{', and 1e-4 for float32' * is_export})",
+        help=f"largest relative error (default: 0.01{', and 1e-4 for float32' * is_export})",
     )
     dtypes = ["float16", "bfloat16"] + ["float32"] * is_export
     add("--dtype", choices=dtypes, default="float16", help="(default: float16)")
@@ -228,7 +230,9 @@ def _audit(arguments: argparse.Namespace) -> int:
 
 
 def _report(function: Callable[..., Report], arguments: argparse.Namespace, **more: str) -> Report:
-    with redirect_stdout(sys.stderr):  # MXNet prints some of its complaints
+    # MXNet prints some of its complaints. The verdict repeats the warning of weak evidence.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore", WeakEvidenceWarning)
         report = function(
             arguments.symbol,
             arguments.params,

@@ -10,7 +10,7 @@ from mxamp.convert.converter import Converter
 from mxamp.graph.running import shapes_of
 from mxamp.numerics.ranges import Range
 from mxamp.report.schema import REPORT_FORMAT, Command, LayerRow, Report
-from mxamp.verify.comparison import OutputResult
+from mxamp.verify.comparison import Comparison, OutputResult
 from mxamp.verify.layer_ranges import LayerRanges
 from mxamp.verify.samples import Samples
 
@@ -24,6 +24,7 @@ def new_report(
     command: Command,
     source: Mapping[str, str],
     samples: Samples,
+    comparison: Comparison,
     converter: Converter,
     tolerance: float,
     outputs: list[OutputResult],
@@ -46,7 +47,8 @@ def new_report(
         "samples": samples.size,
         "batch_shapes": {name: list(shapes[name]) for name in samples.model.inputs},
         "random_input": bool(samples.random_inputs),
-        "notes": notes,
+        "lack_of_evidence": comparison.lack_of_evidence(),
+        "notes": notes + comparison.notes(outputs),
         "worst_error": max(each["error"] for each in outputs),
         "outputs": outputs,
     }

@@ -94,6 +94,7 @@ class _EveryReport(TypedDict):
     samples: int
     batch_shapes: dict[str, list[int]]
     random_input: bool
+    lack_of_evidence: str | None  # why the samples prove nothing
     notes: list[str]
     worst_error: float
     outputs: list[OutputResult]

@@ -17,7 +17,7 @@ def conversion_verdict(report: Report) -> str:
         done = "Exported to ONNX in" if report["command"] == "export" else "Converted to"
         return (
             f"{done} {report['dtype']}{but}: the worst output error is {error}, "
-            f"within the tolerance of {tolerance}."
+            f"within the tolerance of {tolerance}.{caveat(report)}"
         )
     if "onnx" in report:
         failed = [each for each in report["onnx"]["other_sizes"] if not each["passed"]]
@@ -48,7 +48,8 @@ def audit_verdict(report: Report) -> str:
         return f"Nothing to judge: no layer would be converted to {dtype}."
     error = f"the worst output error is {error_text(worst)}"
     if worst <= tolerance:
-        return f"Safe in {dtype} on this data: {error}, within the tolerance of {tolerance:g}."
+        margin = f"within the tolerance of {tolerance:g}"
+        return f"Safe in {dtype} on this data: {error}, {margin}.{caveat(report)}"
     if math.isfinite(worst):
         harm = f"{error}, over the tolerance of {tolerance:g}"
     else:
@@ -56,6 +57,12 @@ def audit_verdict(report: Report) -> str:
     culprits = [row["name"] for row in report["layers"] if is_harmful(row, tolerance)]
     blame = f"The cause is {some(culprits)}." if culprits else "It adds up over many layers."
     return f"Not safe in {dtype} as it is: {harm}. {blame}"
+
+
+def caveat(report: Report) -> str:
+    """A sentence to follow a verdict that passes, if the samples do not bear it out."""
+    lack = report["lack_of_evidence"]
+    return f" But the samples prove nothing: {lack}. Repeat this on real data." if lack else ""
 
 
 def is_harmful(row: LayerRow, tolerance: float) -> bool:

@@ -53,7 +53,7 @@ def _port_text(port: Port) -> str:
 
 
 def output_cells(output: OutputResult) -> tuple[str, str, str]:
-    remark = "relative L2"
+    remark = "worst sample"
     if output["top1_agreement"] is not None:
         remark += f"; top-1 agreement {output['top1_agreement']:.1%}"
     if output["selected_by"]:

@@ -19,7 +19,7 @@ from mxamp.convert.block import label_names_of
 from mxamp.convert.converter import Converter
 from mxamp.graph.ir import Graph
 from mxamp.report.building import layer_rows, new_report, overflow_share
-from mxamp.report.page import write_html
+from mxamp.report.delivery import delivered
 from mxamp.report.schema import LayerRow, Report, Target
 from mxamp.report.verdicts import audit_verdict
 from mxamp.tools.preparation import Job, checked_settings, prepared, source_of
@@ -62,7 +62,7 @@ def audit(
             model runs in train mode, and the gradients of one batch are measured too.
         label: An array or a tuple of arrays. For a block with a Gluon loss, it may instead be the
             last item of `data`.
-        tolerance: The largest relative L2 error accepted in any output.
+        tolerance: The largest relative error accepted in any sample.
         dtype: "float16" or "bfloat16".
         exclude: Blocks, layer names or `*` patterns that stay float32.
         target: "gpu" computes in `dtype`; "cpu" only stores the weights in it. The default is
@@ -119,9 +119,7 @@ def audit(
             if loss_of is not None:
                 bar.step("measuring gradients")
                 _add_gradients(result, job.converter, job.samples, loss_of)
-    if report is not None:
-        write_html(result, report)
-    return result
+    return delivered(result, report)
 
 
 def _split_label(data: DataArgument) -> tuple[DataArgument, Labels]:
@@ -176,12 +174,12 @@ def _audit_layers(
         effect, overflows = row["effect"] or 0.0, overflow_share(row) > 0
         return effect if effect > tolerance else 0, overflows, effect / row["measured_in_group_of"]
 
-    report = new_report("audit", source, samples, converter, tolerance, outputs)
+    report = new_report("audit", source, samples, comparison, converter, tolerance, outputs)
     report["layers"] = sorted(rows, key=harm, reverse=True)
     report["passed"] = bool(layers) and report["worst_error"] <= report["tolerance"]
     report["train_mode"] = training
     report["verdict"] = audit_verdict(report)
-    report["notes"] += comparison.notes(outputs) + [
+    report["notes"] += [
         f"{some(row['overflowing_parameters'])} would overflow {report['dtype']}; "
         "mxamp keeps it in float32."
         for row in report["layers"]

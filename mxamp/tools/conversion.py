@@ -85,14 +85,20 @@ class Conversion:
     def _report(self, origin: Origin, saved: Saved) -> Report:
         converter, (outputs, files, size) = self._converter, saved
         report = new_report(
-            self._command, origin.source, self._samples, converter, self._tolerance, outputs
+            self._command,
+            origin.source,
+            self._samples,
+            self._comparison,
+            converter,
+            self._tolerance,
+            outputs,
         )
         report["passed"], report["float32_layers"] = size is not None, []
         report["layer_count"], report["runs"] = len(converter.convertible()), self._runs
         report["files"] = list(files)
         report["original_bytes"], report["converted_bytes"] = origin.size, size
         report["size_ratio"] = size / origin.size if size and origin.size else None
-        report["notes"] += self._comparison.notes(outputs) + self._notes
+        report["notes"] += self._notes
         return report
 
     def _search(self) -> tuple[Search, bool]:

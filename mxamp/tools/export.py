@@ -25,7 +25,7 @@ from mxamp.graph.ir import Graph
 from mxamp.graph.running import shape_mode, to_numpy
 from mxamp.graph.types import has_low_values
 from mxamp.report import schema
-from mxamp.report.page import write_html
+from mxamp.report.delivery import delivered
 from mxamp.report.schema import OnnxFacts, Report, Target
 from mxamp.report.verdicts import conversion_verdict
 from mxamp.tools.conversion import Conversion, Origin, Saved
@@ -69,7 +69,7 @@ def export_onnx(
         output: Required: the file to write. Past 2 GB the weights go to `{output}.data`.
         data: Preprocessed samples: an array, a .npy or .npz path, or a dict of those by input name.
         shapes: Asks for random input instead, which is weak evidence: a shape, or a dict of them.
-        tolerance: The largest relative L2 error accepted in any output; by default 0.01, and 1e-4
+        tolerance: The largest relative error accepted in any sample; by default 0.01, and 1e-4
             for float32.
         dtype: "float16", "bfloat16" or "float32".
         exclude: Blocks, layer names or `*` patterns that stay float32.
@@ -135,9 +135,7 @@ def export_onnx(
         result["onnx"] = save.facts
         result["notes"] += save.notes
         result["verdict"] = conversion_verdict(result)
-    if report is not None:
-        write_html(result, report)
-    return result
+    return delivered(result, report)
 
 
 def _is_float32(dtype: object) -> bool:

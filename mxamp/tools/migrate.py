@@ -14,7 +14,7 @@ from mxamp.checkpoint.files import read_model, staged, write_model
 from mxamp.checkpoint.model import Pooling, checked_reading
 from mxamp.checkpoint.paths import check_outputs, check_replaceable, checkpoint_paths, locate
 from mxamp.graph.ir import Graph
-from mxamp.report.page import write_html
+from mxamp.report.delivery import delivered
 from mxamp.report.schema import Report, Target
 from mxamp.tools.conversion import Conversion, Origin, Saved
 from mxamp.tools.preparation import checked_settings, prepared, size_of, source_of
@@ -50,7 +50,7 @@ def migrate(
         output: Required. The model goes to `{output}-symbol.json` and `{output}-0000.params`.
         data: Preprocessed samples: an array, a .npy or .npz path, or a dict of those by input name.
         shapes: Asks for random input instead, which is weak evidence: a shape, or a dict of them.
-        tolerance: The largest relative L2 error accepted in any output.
+        tolerance: The largest relative error accepted in any sample.
         dtype: "float16" or "bfloat16".
         exclude: Layer names or `*` patterns that stay float32.
         target: "gpu" computes in `dtype`; "cpu" only stores the weights in it. The default is
@@ -101,9 +101,7 @@ def migrate(
             save = partial(_save, job.comparison, settings.tolerance, destinations)
             origin = Origin(source_of(sources), size_of(sources))
             result = Conversion("convert", job, settings, bar).run(origin, save, bool(pages))
-    if report is not None:
-        write_html(result, report)
-    return result
+    return delivered(result, report)
 
 
 class _Rejected(Exception):

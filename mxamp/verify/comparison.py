@@ -14,9 +14,10 @@ from mxamp.checkpoint.labels import without_loss_layers
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.randomness import has_draws
-from mxamp.graph.running import Program, from_numpy, shapes_of
+from mxamp.graph.running import Program, from_numpy, shapes_of, to_numpy
 from mxamp.verify import selections
-from mxamp.verify.measuring import relative_l2, run_once
+from mxamp.verify.distances import Pair, changed_pick_error, relative_l2, worst_sample_error
+from mxamp.verify.measuring import run_once
 from mxamp.verify.samples import Samples
 
 import numpy
@@ -36,8 +37,8 @@ class OutputResult(TypedDict):
 
     name: str
     shape: list[int]
-    error: float  # what the tolerance applies to; around a selection, not `relative_l2`
-    relative_l2: float
+    error: float  # what the tolerance applies to: that of the worst sample
+    relative_l2: float  # over all samples together
     top1_agreement: float | None
     selected_by: list[str]
     selection_agreement: float | None
@@ -49,6 +50,7 @@ class Comparison:
     def __init__(self, samples: Samples, training: bool = False) -> None:
         self._training = training
         self._batches, model = samples.batches, samples.model
+        self._inputs = model.inputs
         self._heads = model.graph.heads
         self._names = model.graph.to_symbol().list_outputs()
         graph, self._cuts = selections.cut(model.inference_graph, detach=False)
@@ -87,7 +89,7 @@ class Comparison:
         results = self._results(guided, free)
         faults = {each.node: selections.fault(each, guided, tolerance) for each in self._cuts}
         for number, (result, cuts) in enumerate(zip(results, self._cuts_before)):
-            errors = [faults[each.node] for each in cuts] or [result["relative_l2"]]
+            errors = [faults[each.node] for each in cuts] or [self._output_error(free, number)]
             if any(a[number].shape != b[number].shape for a, b in zip(self._original, free)):
                 errors.append(math.inf)
             result["error"] = max(result["error"], *errors)
@@ -99,7 +101,7 @@ class Comparison:
                 "name": name,
                 "shape": list(self._original[0][number].shape),
                 "error": error,
-                "relative_l2": self._distance(free, number),
+                "relative_l2": relative_l2(self._pairs(free, number)),
                 "top1_agreement": None if cuts else self._top1(free, number),
                 "selected_by": [each.node.name for each in cuts],
                 "selection_agreement": self._agreement(guided, cuts),
@@ -108,6 +110,18 @@ class Comparison:
                 zip(self._names, self._errors(guided), self._cuts_before)
             )
         ]
+
+    def lack_of_evidence(self) -> str | None:
+        """Why agreement on these samples proves nothing, if that is so."""
+        inputs = [[to_numpy(batch[name]) for batch in self._batches] for name in self._inputs]
+        if all(map(_has_one_value, inputs)):
+            return "each input holds one value throughout"
+        outputs = [[run[number] for run in self._original] for number in range(len(self._names))]
+        if all(_has_one_value(each) and sum(x.size for x in each) > 1 for each in outputs):
+            return "the original's outputs are constant on them"
+        if all(map(_has_equal_rows, outputs)):
+            return "the original gives the same output for each of them"
+        return None
 
     def notes(self, outputs: Sequence[OutputResult]) -> list[str]:
         """What the errors in `outputs` do not show."""
@@ -172,27 +186,49 @@ class Comparison:
         return [each for each in self._cuts if each.node in nodes]
 
     def _errors(self, runs: Runs) -> list[float]:
-        before = {
-            each.node: max(
-                self._distance(runs, i, each.node.op == "_contrib_box_nms") for i in each.inputs
-            )
-            for each in self._cuts
-        }
+        before = {each.node: self._error_before(runs, each) for each in self._cuts}
         return [
-            max([self._distance(runs, number), *(before[each.node] for each in cuts)])
+            max([self._output_error(runs, number), *(before[each.node] for each in cuts)])
             for number, cuts in enumerate(self._cuts_before)
         ]
 
-    def _distance(self, runs: Runs, place: int, by_column: bool = False) -> float:
-        pairs = ((a[place], b[place]) for a, b in zip(self._original, runs))
-        return relative_l2(pairs, by_column)
+    def _output_error(self, runs: Runs, place: int) -> float:
+        pairs = self._pairs(runs, place)
+        axis = _class_axis(self._heads[place].node, pairs[0][0].shape)
+        return max(self._distance(pairs), 0.0 if axis is None else changed_pick_error(pairs, axis))
+
+    def _error_before(self, runs: Runs, cut: selections.Cut) -> float:
+        inputs = [self._pairs(runs, place) for place in cut.inputs]
+        errors, node = list(map(self._distance, inputs)), cut.node
+        if node.op == "_contrib_box_nms" and math.isfinite(errors[0]):
+            # Large coordinates must hide no error in the scores beside them.
+            columns = range(inputs[0][0][0].shape[-1])
+            errors += [
+                self._distance([(a[..., i], b[..., i]) for a, b in inputs[0]]) for i in columns
+            ]
+        if node.op.endswith(("argmax", "argmin")) and node.attrs.get("axis", "None") != "None":
+            sign = 1 if node.op.endswith("max") else -1
+            scores = [(sign * a, sign * b) for a, b in inputs[0]]
+            errors.append(changed_pick_error(scores, int(node.attrs["axis"])))
+        return max(errors, default=0.0)
+
+    def _pairs(self, runs: Runs, place: int) -> list[Pair]:
+        return [(a[place], b[place]) for a, b in zip(self._original, runs)]
+
+    def _distance(self, pairs: Sequence[Pair]) -> float:
+        """A sequence model may have its samples on the second axis, as its input has."""
+        shape = pairs[0][0].shape
+        may_be_time_major = len(shape) == 3 and any(
+            x.shape[:2] == shape[:2] for x in self._batches[0].values()
+        )
+        return max(worst_sample_error(pairs, axis) for axis in range(1 + may_be_time_major))
 
     def _top1(self, runs: Runs, place: int) -> float | None:
-        axis = _class_axis(self._heads[place].node, self._original[0][place].shape)
+        pairs = self._pairs(runs, place)
+        axis = _class_axis(self._heads[place].node, pairs[0][0].shape)
         if axis is None:
             return None
-        pairs = ((a[place], b[place]) for a, b in zip(self._original, runs))
-        if any(a[place].shape != b[place].shape for a, b in zip(self._original, runs)):
+        if any(a.shape != b.shape for a, b in pairs):
             return 0.0
         same = [(a.argmax(axis) == b.argmax(axis)) & ~numpy.isnan(b).any(axis) for a, b in pairs]
         return float(numpy.concatenate([each.reshape(-1) for each in same]).mean())
@@ -229,3 +265,13 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
 
 def _is_constant(values: numpy.ndarray) -> bool:
     return values.size > 1 and bool((values == values.flat[0]).all())
+
+
+def _has_one_value(batches: Sequence[numpy.ndarray]) -> bool:
+    values = [each for each in batches if each.size]
+    return all((each == values[0].flat[0]).all() for each in values)
+
+
+def _has_equal_rows(batches: Sequence[numpy.ndarray]) -> bool:
+    rows = [row for each in batches for row in numpy.atleast_1d(each)]
+    return len(rows) > 1 and all(numpy.array_equal(row, rows[0]) for row in rows)

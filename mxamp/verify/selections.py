@@ -15,7 +15,7 @@ from mxamp.convert.selecting import DETECTORS, PROPOSERS, selecting_nodes
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.rewrite import rewritten
 from mxamp.graph.running import Program, from_numpy, to_numpy
-from mxamp.verify.measuring import relative_l2
+from mxamp.verify.distances import worst_sample_error
 
 import numpy
 
@@ -83,7 +83,7 @@ def fault(cut: Cut, runs: Sequence[Sequence[numpy.ndarray]], tolerance: float) -
             continue
         outputs = program({name: from_numpy(run[i]) for name, i in zip(names, cut.inputs)})
         pairs = [(to_numpy(a), run[i]) for a, i in zip(outputs, cut.outputs.values())]
-        error = max(relative_l2([pair]) for pair in pairs)
+        error = max(worst_sample_error([pair]) for pair in pairs)
         if error > tolerance and node.op in DETECTORS + PROPOSERS:
             counts = (agreement(node, *pair) for pair in (pairs[0], pairs[0][::-1]))
             if all(found >= _SAME_DETECTIONS * total > 0 for found, total in counts):

@@ -9,7 +9,7 @@ import pytest
 from checkpoint import cases
 from checkpoint.cases import forward, hybrid_mlp, mlp, normal, save
 from mxnet import gluon
-from support import relative_error, rounded
+from support import rounded
 
 
 def test_ranges_and_effects_match_numpy(tmp_path):
@@ -29,10 +29,10 @@ def test_ranges_and_effects_match_numpy(tmp_path):
     exponents, counts = np.unique(np.frexp(hidden)[1] - 1, return_counts=True)
     assert row["activations"]["histogram"] == dict(zip(map(str, exponents), counts))
     alone = {**weights, "fc1_weight": rounded(weights["fc1_weight"], "float16").astype("f")}
-    expected = relative_error(
-        forward(symbol, alone, data=data), forward(symbol, weights, data=data)
-    )
-    assert row["effect"] == pytest.approx(expected, rel=0.01)
+    (found,), (original,) = forward(symbol, alone, data=data), forward(symbol, weights, data=data)
+    spreads = np.maximum(original.std(axis=1), np.quantile(original.std(axis=1), 0.25))
+    errors = np.sqrt(np.mean((found - original) ** 2, axis=1)) / spreads
+    assert row["effect"] == pytest.approx(errors.max(), rel=0.01)
 
 
 def test_the_worst_layer_comes_first(tmp_path):

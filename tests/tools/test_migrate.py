@@ -67,7 +67,7 @@ def test_real_models_convert_for_both_targets(entry, tmp_path):
         for output, fast, want, claim in zip(outputs, fused, expected, report["outputs"]):
             error = relative_error([output], [want])
             assert 0 < error < 0.01 and 0 < relative_error([fast], [want]) < 0.01
-            assert claim["error"] == pytest.approx(error, rel=0.05)
+            assert claim["relative_l2"] == pytest.approx(error, rel=0.05)
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_real_graphs_convert_with_random_weights(entry, target, tmp_path):
     report = migrate(
         SHARED / entry["symbol"], files.params, tmp_path / "b", shapes=shapes, target=target
     )
-    assert report["passed"] and not report["float32_layers"] and report["worst_error"] > 0
+    assert report["passed"] and report["size_ratio"] < 0.6 and report["worst_error"] > 0
     assert "weak evidence" in report["notes"][0]
 
 

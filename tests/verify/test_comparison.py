@@ -121,9 +121,9 @@ def test_bad_token_ids_get_a_note(tmp_path, token, fault):
 
 @pytest.mark.parametrize(("step", "is_low"), [(1e-6, True), (0.1, False)])
 @pytest.mark.usefixtures("in_tmp_path")
-def test_low_agreement_gets_a_note(tmp_path, step, is_low):
-    scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=8, no_bias=True, name="fc")
-    weights = {"fc_weight": (1 + step * np.arange(8, dtype="float32"))[:, None]}
-    save(tmp_path, mx.sym.argmax(scores, axis=1), weights, np.ones((4, 1)))
+def test_near_ties_that_change_places_get_a_note(tmp_path, step, is_low):
+    scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3, no_bias=True, name="fc")
+    weights = {"fc_weight": np.float32([[1], [1 + step], [0]])}
+    save(tmp_path, mx.sym.argmax(scores, axis=1), weights, np.arange(1.0, 5)[:, None])
     report = convert_here()
     assert report["passed"] and any("Only 0.0%" in note for note in report["notes"]) == is_low
