@@ -3,7 +3,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10 python3.9; d
 	$$p -c 'import sys; sys.exit(not (3, 9) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
 	&& echo $$p && break; done)
 TORCH = torch==2.13.0
-SOURCES = pyproject.toml setup.py $(wildcard mxamp/kernels/csrc/*)
+SOURCES = pyproject.toml setup.py $(shell find mxamp/kernels/csrc -type f)
 
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 TESTS = not horovod and not ecosystem

@@ -10,6 +10,7 @@ from mxamp._mxnet.arrays import Step, run_steps
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action
+from mxamp.kernels.operators import Operators
 from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 
 
@@ -59,6 +60,10 @@ class Kernels(ABC):
 
         `via` is float16 or bfloat16, and each of the other two is `via` or float32.
         """
+
+    @property
+    def operators(self) -> Operators:
+        return Operators.none("the native kernels are not in use")
 
     def versions(self, arrays: Sequence[NDArray]) -> list[int] | None:
         """Numbers that change whenever an array is written, if they can be had. Waits."""

@@ -8,7 +8,7 @@ import math
 import multiprocessing
 import threading
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import (
@@ -27,12 +27,12 @@ from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
 from mxamp.errors import AmpError
 from mxamp.kernels.interface import Kernels, Scan, Update
+from mxamp.kernels.operators import NATIVE_PREFIX, Operators, connect
 from mxamp.kernels.portable import PortableKernels
 from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 
 import numpy
 
-NATIVE_PREFIX = "_mxamp_"  # of the operators in csrc/operator.cc
 _ROW_OUT_OF_RANGE = -2
 
 
@@ -77,6 +77,11 @@ class NativeKernels(Kernels):
         self._register_operators()
         kind = "widen" if source != FLOAT32 else "round" if target == FLOAT32 else "narrow"
         return [(f"{NATIVE_PREFIX}{kind}_{via}", {})]
+
+    @cached_property
+    def operators(self) -> Operators:
+        self._register_operators()
+        return connect(self.library)
 
     def versions(self, arrays: Sequence[NDArray]) -> list[int] | None:
         self._register_operators()

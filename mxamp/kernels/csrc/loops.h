@@ -7,7 +7,7 @@
 #define MXAMP_EXPORT extern "C" __attribute__((visibility("default")))
 
 // MXNet's type codes.
-enum Dtype { kFloat32 = 0, kFloat64 = 1, kFloat16 = 2, kBfloat16 = 12 };
+enum Dtype { kFloat32 = 0, kFloat64 = 1, kFloat16 = 2, kInt32 = 4, kInt64 = 6, kBfloat16 = 12 };
 
 static inline int64_t item_size(int dtype) {
   return dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2;

@@ -19,6 +19,15 @@ int mxnet_threads() {
 
 int own_threads() { return chosen > 0 ? chosen : mxnet_threads(); }
 
+static void set_threads(int count) {
+#ifdef _OPENMP
+  omp_set_num_threads(count);
+#endif
+}
+
+TeamSize::TeamSize(int count) : before_(mxnet_threads()) { set_threads(count); }
+TeamSize::~TeamSize() { set_threads(before_); }
+
 // Zero follows MXNet. Returns whether the library was built with threads at all.
 MXAMP_EXPORT int mxamp_use_threads(int count) {
   // OpenMP hangs in a forked child, such as a DataLoader's worker, if it starts a team there.

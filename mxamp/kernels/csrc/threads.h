@@ -7,4 +7,14 @@ int mxnet_threads();
 // The count that Python has set, or else MXNet's.
 int own_threads();
 
+// While it lives, OpenMP code that this thread calls, such as oneDNN's, uses `count` threads.
+class TeamSize {
+ public:
+  explicit TeamSize(int count);
+  ~TeamSize();
+
+ private:
+  const int before_;
+};
+
 #endif  // MXAMP_THREADS_H_
