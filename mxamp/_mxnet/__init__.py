@@ -14,6 +14,7 @@ from mxamp._mxnet.protocols import (  # noqa: E402
     NDArray,
     Optimizer,
     Parameter,
+    ScopeDtype,
     Symbol,
     Trainer,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "NDArray",
     "Optimizer",
     "Parameter",
+    "ScopeDtype",
     "Symbol",
     "Trainer",
     "mx",

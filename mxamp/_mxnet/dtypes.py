@@ -11,6 +11,7 @@ import numpy
 
 FLOAT32 = "float32"
 LOW = ("float16", "bfloat16")
+FASTEST = "fastest"  # stands for whichever dtype is faster, layer by layer
 CASTABLE = (FLOAT32, *LOW)
 BFLOAT16 = numpy.dtype([("bfloat16", numpy.uint16)])
 
@@ -50,3 +51,14 @@ def low_dtype(target_dtype: Any) -> str:
     if name not in LOW:
         raise ValueError(f"target_dtype must be 'float16' or 'bfloat16', got {target_dtype!r}")
     return name
+
+
+def scope_dtype(target_dtype: Any) -> str:
+    """As `low_dtype`, where "fastest" is allowed too."""
+    if isinstance(target_dtype, str) and target_dtype == FASTEST:
+        return FASTEST
+    try:
+        return low_dtype(target_dtype)
+    except ValueError:
+        choices = f"'float16' or 'bfloat16' or {FASTEST!r}"
+        raise ValueError(f"target_dtype must be {choices}, got {target_dtype!r}") from None

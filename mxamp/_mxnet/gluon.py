@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -36,6 +37,41 @@ def opens_name_scope(block: Any) -> bool:
 
 def has_graph(block: Any) -> bool:
     return bool(vars(block).get("_cached_graph"))
+
+
+def attributes_of(owner: object) -> list[object]:
+    """The values of its attributes, but for a block's name scope, which would keep it alive."""
+    return [value for name, value in vars(owner).items() if name != "_scope"]
+
+
+def is_hybridized_or_hooked(block: Any) -> bool:
+    is_watched = block._forward_hooks or block._forward_pre_hooks or vars(block).get("_callback")
+    return bool(is_watched or vars(block).get("_active"))
+
+
+class TracedBlock(mx.gluon.HybridBlock):
+    """A hybridized stand-in for a block, which it neither changes nor keeps alive."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(prefix="")
+        self._source, self._active = weakref.ref(block), True
+        self._params.update(block.collect_params())
+
+    def run(self, data: NDArray) -> NDArray:
+        if self._cached_graph:
+            return self.forward(data)
+        # Tracing uses up names, and leaves each parameter a variable that `cast` does not renew.
+        variables = {param: param._var for param in self._params.values()}
+        try:
+            with mx.name.NameManager():
+                return self.forward(data)
+        finally:
+            for param, variable in variables.items():
+                param._var = variable
+
+    def hybrid_forward(self, F: object, data: Symbol) -> Any:
+        source: Any = self._source()
+        return source.forward(data)
 
 
 def parameters_by_path(block: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy
 LowDtypeName = Literal["float16", "bfloat16"]
 # As a user may give it: by name, or as the numpy type that MXNet uses for it.
 LowDtype = Union[LowDtypeName, type[numpy.float16], numpy.dtype]
+ScopeDtype = Union[LowDtype, Literal["fastest"]]
 
 
 class Context(Protocol):

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, cast
 
-from mxamp._mxnet import Block, LowDtype, mx
-from mxamp._mxnet.dtypes import FLOAT32, low_dtype
+from mxamp._mxnet import Block, ScopeDtype, mx
+from mxamp._mxnet.dtypes import FLOAT32, scope_dtype
 from mxamp._mxnet.patches import autograd
 from mxamp._mxnet.patches.hooks import Handlers, around, block_being_traced, hook_replacements
 from mxamp._util.runtime import Patch, Replacement, runtime
@@ -24,7 +24,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _entry_points() -> list[Replacement]:
-    handlers = Handlers(imperative.run_operator, blocks.cached_graph_for, executors.bind_executor)
+    handlers = Handlers(
+        imperative.run_operator,
+        blocks.cached_graph_for,
+        executors.bind_executor,
+        imperative.is_left_alone,
+    )
     call_function = functools.partial(functions.call_function, hooks_held)
     return [
         *hook_replacements(handlers),
@@ -75,7 +80,7 @@ class autocast:
     It nests, and overrides the dtype of `init` while keeping its operator overrides.
 
     Args:
-        target_dtype: "float16" or "bfloat16".
+        target_dtype: "fastest", "float16" or "bfloat16".
         enabled: False turns casting off, also for part of a `hybrid_forward`.
         exclude: Blocks, layer names or `*` patterns that stay float32, besides those of the scopes
             around it. A name that has matched nothing by the end of the scope gives a warning.
@@ -94,11 +99,11 @@ class autocast:
     """
 
     def __init__(
-        self, target_dtype: LowDtype = "float16", enabled: bool = True, exclude: Excluded = ()
+        self, target_dtype: ScopeDtype = "float16", enabled: bool = True, exclude: Excluded = ()
     ) -> None:
         if callable(target_dtype) and not isinstance(target_dtype, type):
             raise TypeError("write @autocast(), with parentheses, to decorate a function")
-        self._dtype = low_dtype(target_dtype)
+        self._dtype = scope_dtype(target_dtype)
         self._enabled = bool(enabled)
         self._exclusion = Exclusion(exclude)
 

@@ -13,7 +13,8 @@ from typing import Union
 from mxamp._mxnet import Block, Symbol, mx
 from mxamp._mxnet.gluon import cached_symbol, children, opens_name_scope, own_parameters
 from mxamp._util.messages import some
-from mxamp.graph.ir import Graph, Node
+from mxamp.graph.analyses import made_of
+from mxamp.graph.ir import Graph
 
 Excluded = Union[str, Block, Iterable[Union[str, Block]]]
 
@@ -69,7 +70,7 @@ class Exclusion:
             if self.has_name(node.name) or is_owned:
                 names.add(node.name)
         names.update(self._in_former_blocks(saved, known))
-        return names | _users_of(nodes, names)
+        return names | _users_of(graph, names)
 
     def check_blocks_are_in(self, block: Block | None) -> None:
         """For a caller that has the whole model at hand, which is a file if `block` is None."""
@@ -150,17 +151,11 @@ def _node_names(symbol: Symbol) -> list[str]:
     return [node.name for node in Graph.from_symbol(symbol).all_nodes() if not node.is_variable]
 
 
-def _users_of(nodes: Iterable[Node], names: Collection[str]) -> set[str]:
+def _users_of(graph: Graph, names: Collection[str]) -> set[str]:
     """The nodes that read one of these variables, perhaps after a cast or a reshape."""
-    weights: set[Node] = set()
-    users = set()
-    for node in nodes:
-        reads = [entry.node in weights for entry in node.inputs]
-        if any(reads):
-            users.add(node.name)
-        if node.name in names if node.is_variable else reads and all(reads):
-            weights.add(node)
-    return users
+    weights = made_of(graph, names, lambda node: bool(node.inputs))
+    users = {node.name for node in graph.nodes if any(x.node in weights for x in node.inputs)}
+    return users.union(*(_users_of(x, names) for node in graph.nodes for x in node.subgraphs))
 
 
 @cache

@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from mxamp._mxnet import mx
-from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW
+from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW
 from mxamp.casting import table
 from mxamp.casting.backends import Backends
-from mxamp.casting.backends.deconvolution import deconvolve
-from mxamp.casting.backends.frozen_dense import with_biases_apart
-from mxamp.casting.backends.interface import (
-    Backend,
-    Call,
-    Operand,
-    Plan,
-    Substitute,
-    ValueType,
-    rounded,
-    stored,
-    with_accumulating_cast,
-)
+from mxamp.casting.backends.interface import Backend, with_accumulating_cast
+from mxamp.casting.decisions import CastGraph, Decision
+from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueType, rounded, stored
 from mxamp.casting.policy import Policy
+from mxamp.casting.rules import lower
+from mxamp.casting.rules.registry import PATTERNS, Match
+from mxamp.casting.rules.unrolled import with_cells_rolled_up
+from mxamp.graph.analyses import (
+    awaiting_shape,
+    leaves_extent_open,
+    made_of,
+    read_only_by,
+    user_counts,
+)
 from mxamp.graph.control_flow import subgraph_bindings
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.rewrite import rewritten, wide_attrs, wide_dtype, widened
 from mxamp.graph.shapes import Shape, Shapes, infer_shapes
+from mxamp.kernels.operators import NATIVE_PREFIX
 
 # On a node traced inside `autocast` or `cast_model`: the precision that it asked for.
 SCOPE_ATTR = "__mxamp_dtype__"
@@ -42,7 +43,6 @@ _GROUP_ATTR = "__ctx_group__"
 
 # From this many users on, MXNet sums a value's gradient by adding in place, in the value's dtype.
 _IN_PLACE_SUM = 8
-_DENSE_FROM_SPARSE = ("dot", "Embedding", "_contrib_SparseEmbedding", "FullyConnected", "take")
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,30 @@ class Options:
     sparse: Collection[str] = ()  # variables whose value or gradient is sparse
     accumulating: Collection[str] = ()  # variables that may have grad_req='add'
     frozen: Collection[str] = ()  # variables that may need no gradient
+    constant: Collection[str] = ()  # variables that need none for certain
     training: bool = True
+    train_mode: bool | None = None  # None if the graph may be run in either mode
+    keeps_order: bool = True  # of the variables, by which a Module finds its arrays
     shapes: Shapes = field(default_factory=dict)  # of variables, in this call
     parameters: Collection[str] = ()  # variables that have the same shape in every call
     groups: Mapping[str, Backends] = field(default_factory=dict)  # by a node's `ctx_group`
     # False if some shapes come from later nodes or from data, which native operators cannot take.
     shapes_flow_forward: bool = True
     marks_layers: bool = False
+    is_explained: bool = False  # the decisions get shapes even where they need none
+
+    def placement(self, node: Node) -> tuple[Backend, Policy]:
+        policy = self.policy.with_dtype(node.attrs.get(SCOPE_ATTR, self.policy.dtype))
+        backends = self.groups.get(node.attrs.get(_GROUP_ATTR, ""), self.backends)
+        return backends.of(policy.dtype), policy
+
+    def merging_scope(self, node: Node) -> object | None:
+        """Equal for nodes that may become one native operator, and None for one that may not."""
+        backend, policy = self.placement(node)
+        is_overridden = node.op in policy.float32 or node.op in policy.low
+        if backend.is_emulation or policy.dtype == FLOAT32 or is_overridden:
+            return None
+        return policy.dtype, node.attrs.get(_GROUP_ATTR)
 
 
 class Value(NamedTuple):
@@ -69,18 +86,33 @@ class Value(NamedTuple):
     entry: Entry
     type: ValueType
     sparse: bool = False
-    shape: Shape | None = None
-    is_weight: bool = False  # it is made of parameters alone
+    is_blocked: bool = False
     is_rounded: bool = True  # False leaves the rounding to the ReLU that uses it
+    origin: Entry | None = None  # the entry of the old graph
 
 
 def cast_graph(graph: Graph, options: Options) -> Graph:
-    """A new graph with the same variables, in the same order, and float32 outputs."""
+    """A new graph with the same variables, and float32 outputs."""
+    return plan_graph(graph, options).graph
+
+
+def plan_graph(graph: Graph, options: Options) -> CastGraph:
     if any(STORAGE_ATTR in node.attrs for node in graph.nodes):
         graph = rewritten(graph, _skip_storage_cast)
-    if options.frozen and options.training and options.backends.float16.runs_on_cpu:
-        graph = with_biases_apart(graph, options.frozen)
+
+    def rolling_scope(node: Node) -> object | None:
+        has_products = not options.placement(node)[0].kernels.operators.missing_products
+        return options.merging_scope(node) if has_products else None
+
+    is_plain = not options.sparse and set(options.dtypes.values()).isdisjoint(["float64"])
+    if options.shapes and is_plain and not options.keeps_order:
+        graph = with_cells_rolled_up(graph, rolling_scope)
     return CastPass.run(graph, options)
+
+
+def depends_on_shapes(dtypes: Collection[str | None]) -> bool:
+    """Whether the rules for scopes of these dtypes look at shapes."""
+    return "bfloat16" in dtypes or FASTEST in dtypes
 
 
 def in_float32(graph: Graph, names: Collection[str]) -> Graph:
@@ -96,24 +128,32 @@ def in_float32(graph: Graph, names: Collection[str]) -> Graph:
 
 class CastPass:
     @classmethod
-    def run(cls, graph: Graph, options: Options) -> Graph:
+    def run(cls, graph: Graph, options: Options) -> CastGraph:
         """With native operators wherever shape inference gets past them."""
         cast = cls(graph, options).result()
-        if options.shapes and options.backends != options.backends.portable():
+        is_native = any(node.op.startswith(NATIVE_PREFIX) for node in cast.graph.nodes)
+        if options.shapes and is_native:
             try:
-                infer_shapes(cast, [], options.shapes)
+                infer_shapes(cast.graph, [], options.shapes)
             except mx.MXNetError:
                 return cls(graph, replace(options, shapes_flow_forward=False)).result()
         return cast
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._options = graph, options
-        self._outputs = graph.used_outputs()
+        self._outputs, self._users = graph.used_outputs(), user_counts(graph)
         self._values: dict[Entry, Value] = {}
+        self._decisions: dict[Node, list[Decision]] = {}
         self._casts: dict[tuple[Entry, str, str | None, str | None], Entry] = {}
         self._shares: Counter[tuple[Entry, str, str | None, str | None]] = Counter()
-        self._users = Counter([*(e for node in graph.nodes for e in node.inputs), *graph.heads])
         self._grad_summed_in_place: set[Entry] = set()
+        self._weights = made_of(graph, options.parameters)
+        self._frozen = made_of(graph, options.frozen)
+        self._constant = made_of(graph, options.constant)
+        self._awaiting = awaiting_shape(graph)
+        self._feeding_products = read_only_by(
+            graph, lambda node: node.op in table.LOW, lambda node: node.op in table.PASSES_ON
+        )
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
         self._before_relu = {x for node in relus for x in node.inputs if self._users[x] == 1}
@@ -123,9 +163,8 @@ class CastPass:
         self._twin = widened(graph, options.dtypes)
         self._twins = dict(zip(graph.used_entries(), self._twin.used_entries()))
         self._wide_types = self._twin.infer_types()
-        self._needs_shapes = options.policy.dtype == "bfloat16" or any(
-            node.attrs.get(SCOPE_ATTR) == "bfloat16" for node in graph.nodes
-        )
+        dtypes = {options.policy.dtype, *(node.attrs.get(SCOPE_ATTR) for node in graph.nodes)}
+        self._needs_shapes = options.is_explained or depends_on_shapes(dtypes)
 
     @cached_property
     def _shapes(self) -> dict[Entry, Shape]:
@@ -134,19 +173,17 @@ class CastPass:
                 return infer_shapes(self._twin, list(self._wide_types), self._options.shapes)
         return {}
 
-    def result(self) -> Graph:
-        return rewritten(self._graph, self._replace, self._head)
+    def result(self) -> CastGraph:
+        graph = rewritten(self._graph, self._replace, self._head)
+        decisions = [each for found in self._decisions.values() for each in found]
+        return CastGraph(graph, decisions, self._twin, self._shapes)
 
     def _replace(self, old: Entry, _: Node) -> Entry:
         node = old.node
         if old not in self._values:
             values = [self._variable(node)] if node.is_variable else self._operator(node)
-            is_weight = all(self._values[entry].is_weight for entry in node.inputs) and (
-                not node.is_variable or node.name in self._options.parameters
-            )
             for entry, value in zip(self._outputs[node], values):
-                shape = self._shapes.get(self._twins[entry])
-                value = value._replace(shape=shape, is_weight=is_weight)
+                value = value._replace(origin=entry)
                 if self._options.training and self._users[entry] >= _IN_PLACE_SUM:
                     value = self._widened(value, node)
                     self._grad_summed_in_place.add(value.entry)
@@ -171,65 +208,111 @@ class CastPass:
         if node.op in ("Cast", "amp_cast", "amp_multicast") and (casts := self._cast(node, inputs)):
             return casts
         attrs = {key: value for key, value in node.attrs.items() if key != SCOPE_ATTR}
-        operands = [Operand(value.type.dtype, value.shape, value.is_weight) for value in inputs]
-        plan = self._plan(node, Call(node.op, attrs, operands, self._options.training))
-        if any(plan.inputs) or plan.output.emulated:
+        inputs, lowering = self._lowered(node, attrs)
+        if any(lowering.inputs) or lowering.output.emulated:
             attrs = wide_attrs(attrs)
         elif attrs.get("dtype") in LOW:  # zeros(dtype='float16') and the like
-            plan = Plan(plan.inputs, stored(attrs["dtype"]))
-        sources = [self._as(value, want, node) for value, want in zip(inputs, plan.inputs)]
+            lowering = Lowering(lowering.inputs, stored(attrs["dtype"]))
+        wanted = zip(inputs, lowering.inputs)
+        sources = [self._as(value, want, node, lowering.is_native) for value, want in wanted]
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
-        if plan.substitute:
-            new = self._substituted(new, plan.substitute)
-        elif node.op == "Deconvolution" and self._needs_two_steps(new, node):
-            new = self._substituted(new, deconvolve)
-        sparse = any(value.sparse for value in inputs) and node.op not in _DENSE_FROM_SPARSE
+        if lowering.substitute:
+            new = self._substituted(new, lowering.substitute)
+        sparse = any(value.sparse for value in inputs) and node.op not in table.DENSE_FROM_SPARSE
         if node.op == "cast_storage":
             sparse = attrs["stype"] != "default"
         if inputs and not inputs[0].is_rounded:
             owed = inputs[0].type
             entry = self._as(Value(Entry(new), stored(FLOAT32)), owed, node)
-            return [Value(entry, owed if plan.output.dtype in LOW else rounded(owed.precision))]
-        kept = _precision_kept(node, inputs, plan)
+            return [Value(entry, owed if lowering.output.dtype in LOW else rounded(owed.precision))]
+        kept = _precision_kept(node, inputs, lowering)
         return [
-            self._result(entry, new, plan, kept)._replace(sparse=sparse)
+            self._result(entry, new, lowering, kept)._replace(
+                sparse=sparse, is_blocked=lowering.is_blocked
+            )
             for entry in self._outputs[node]
         ]
 
-    def _needs_two_steps(self, deconvolution: Node, old: Node) -> bool:
-        has_computed_weight = not deconvolution.inputs[1].node.is_variable
-        return has_computed_weight and self._options.training and self._backend(old).runs_on_cpu
+    def _lowered(self, node: Node, attrs: Mapping[str, str]) -> tuple[list[Value], Lowering]:
+        """By the first pattern that ends here and has a native operator, or else by itself."""
+        decisions = self._decisions[node] = []
+        for match in [*self._matches(node), Match(node.op, attrs, node.inputs, [])]:
+            decision = self._decide(node, match)
+            is_taken = decision.lowering.is_native or not match.absorbed
+            decisions.append(decision if is_taken else decision._replace(nodes=()))
+            if is_taken:
+                break
+        for absorbed in match.absorbed:
+            earlier = self._decisions.get(absorbed, ())
+            self._decisions[absorbed] = [each._replace(nodes=()) for each in earlier]
+        return [self._values[entry] for entry in match.inputs], decision.lowering
 
-    def _policy(self, node: Node) -> Policy:
-        policy = self._options.policy
-        return policy.with_dtype(node.attrs.get(SCOPE_ATTR, policy.dtype))
-
-    def _backend(self, node: Node) -> Backend:
+    def _matches(self, node: Node) -> Iterator[Match]:
         options = self._options
-        backends = options.groups.get(node.attrs.get(_GROUP_ATTR, ""), options.backends)
-        return backends.of(self._policy(node).dtype)
+        scope = options.merging_scope(node) if node.op in PATTERNS else None
 
-    def _plan(self, node: Node, call: Call) -> Plan:
-        policy = self._policy(node)
-        if any(self._values[entry].sparse for entry in node.inputs):
-            policy = policy.with_dtype(FLOAT32)  # a cast would make values and gradients dense
-        return self._backend(node).plan(policy, call)
+        def absorb(entry: Entry, *ops: str, uses: int = 1) -> Node | None:
+            found = entry.node
+            is_private = self._outputs[found] == [Entry(found)] and self._users[entry] == uses
+            fits = found.op in ops and is_private and options.merging_scope(found) == scope
+            return found if fits else None
 
-    def _output_type(self, old: Entry, plan: Plan) -> ValueType:
-        return stored(FLOAT32) if table.is_statistic(old.node.op, old.output) else plan.output
+        matches = (pattern(node, absorb) for pattern in (PATTERNS[node.op] if scope else ()))
+        return (x for x in matches if x and not (x.reorders and options.keeps_order))
 
-    def _result(self, old: Entry, node: Node, plan: Plan, kept: str) -> Value:
+    def _decide(self, node: Node, match: Match) -> Decision:
+        options, operands = self._options, list(map(self._operand, match.inputs))
+        backend, policy = options.placement(node)
+        if not options.shapes_flow_forward:
+            backend = backend.portable()
+        call = Call(
+            match.op,
+            match.attrs,
+            operands,
+            options.training,
+            train_mode=options.train_mode,
+            feeds_products=node in self._feeding_products,
+            keeps_order=options.keeps_order,
+        )
+        nodes = [(each.name, each.op) for each in (*reversed(match.absorbed), node)]
+        twins = [self._twins[entry] for entry in match.inputs]
+        return Decision(
+            backend, policy, call, self._lower(node, backend, policy, call), nodes, twins
+        )
+
+    def _lower(self, node: Node, backend: Backend, policy: Policy, call: Call) -> Lowering:
+        return lower(backend, policy, call)
+
+    def _operand(self, old: Entry) -> Operand:
+        value, node = self._values[old], old.node
+        return Operand(
+            value.type.dtype,
+            self._shapes.get(self._twins[old]),
+            has_fixed_shape=node in self._weights,
+            is_sparse=value.sparse,
+            is_computed=not value.entry.node.is_variable,
+            is_blocked=value.is_blocked,
+            may_need_gradient=self._options.training and node not in self._constant,
+            may_be_frozen=node in self._frozen,
+            awaits_shape=node in self._awaiting,
+            is_first_state=leaves_extent_open(node),
+        )
+
+    def _output_type(self, old: Entry, lowering: Lowering) -> ValueType:
+        return lowering.output_type(old.output)
+
+    def _result(self, old: Entry, node: Node, lowering: Lowering, kept: str) -> Value:
         entry, dtype = Entry(node, old.output), self._wide_types[self._twins[old]]
         if dtype != FLOAT32:
             return Value(entry, stored(dtype))
-        want = self._output_type(old, plan)
+        want = self._output_type(old, lowering)
         if want.precision == FLOAT32:
             return Value(entry, rounded(kept))
         if want.storage in LOW:
             return Value(entry, want)
         if want.emulated and kept != want.precision and old in self._before_relu:
             return Value(entry, want, is_rounded=False)
-        return Value(self._as(Value(entry, rounded(kept)), want, old.node), want)
+        return Value(self._as(Value(entry, rounded(kept), origin=old), want, old.node), want)
 
     def _substituted(self, node: Node, substitute: Substitute) -> Node:
         def apply(op: str, *inputs: Entry, **attrs: object) -> Entry:
@@ -257,18 +340,28 @@ class CastPass:
         entry = self._as(value, stored(FLOAT32), user)
         return value._replace(entry=entry, type=rounded(value.type.precision))
 
-    def _as(self, value: Value, want: ValueType | None, user: Node) -> Entry:
+    def _as(
+        self, value: Value, want: ValueType | None, user: Node, is_native: bool = False
+    ) -> Entry:
         if want is None:
             return value.entry
         options, source = self._options, value.entry.node
-        backend = self._backend(user)
-        if value.sparse or not (options.shapes_flow_forward or source.is_variable):
+        backend, origin = options.placement(user)[0], value.origin and value.origin.node
+        has_shape = source.is_variable or (
+            options.shapes_flow_forward and origin not in self._awaiting
+        )
+        if value.sparse or not has_shape:
             backend = backend.portable()
-        is_computed = not (source.is_variable or value.is_weight or value.sparse)
-        steps = backend.steps(value.type, want, is_computed and 1 <= len(value.shape or ()) <= 5)
+        shape = self._shapes.get(self._twins[value.origin], ()) if value.origin else ()
+        is_computed = not (source.is_variable or origin in self._weights or value.sparse)
+        # amp_cast fails on a view whose axes are not those of the oneDNN array behind it.
+        is_viewed = user.op in table.RESHAPES or source.op in table.RESHAPES
+        steps = backend.steps(
+            value.type, want, is_computed and 1 <= len(shape) <= 5 and not is_viewed
+        )
         accumulates = source.is_variable and source.name in options.accumulating
         if options.training and (accumulates or value.entry in self._grad_summed_in_place):
-            steps = with_accumulating_cast(steps, value.type.storage)
+            steps = with_accumulating_cast(steps, value.type.storage, is_native)
         entry, group = value.entry, user.attrs.get(_GROUP_ATTR) if options.groups else None
         for op, attrs in steps:
             key = (entry, op, attrs.get("dtype"), group)
@@ -308,7 +401,7 @@ class CastPass:
         for number, positions in enumerate(subgraph_bindings(node)):
             names = [variable.name for variable in result[number].variables]
             options = Options(
-                self._policy(node),
+                self._options.placement(node)[1],
                 self._options.backends.portable(),
                 {name: wide_dtype(inputs[i].type.dtype) for name, i in zip(names, positions)},
                 self._options.sparse,
@@ -335,11 +428,11 @@ def _is_relu(node: Node) -> bool:
     return is_relu and node.attrs.get(SCOPE_ATTR) == node.inputs[0].node.attrs.get(SCOPE_ATTR)
 
 
-def _precision_kept(node: Node, inputs: list[Value], plan: Plan) -> str:
+def _precision_kept(node: Node, inputs: list[Value], lowering: Lowering) -> str:
     """Values that are only moved stay rounded, which saves rounding them again."""
     precisions = {
         want.precision if want and want.precision in LOW else value.type.precision
-        for value, want in zip(inputs, plan.inputs)
+        for value, want in zip(inputs, lowering.inputs)
     }
     if len(precisions) == 1 and precisions < set(LOW) and table.is_exact(node.op, node.attrs):
         return precisions.pop()

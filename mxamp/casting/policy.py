@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
-from mxamp._mxnet.dtypes import FLOAT32, low_dtype
+from mxamp._mxnet.dtypes import FLOAT32, low_dtype, scope_dtype
 from mxamp._mxnet.operators import attribute_defaults, canonical_name, input_names, registered_names
 from mxamp.casting import table
 
@@ -49,7 +50,12 @@ class Policy:
         return Role.FOLLOW if conditions or op in _FOLLOWERS else Role.FLOAT32
 
     def with_dtype(self, dtype: str) -> Policy:
-        return self if dtype == self.dtype else replace(self, dtype=dtype)
+        return self if dtype == self.dtype else _with_dtype(self, dtype)
+
+
+@lru_cache(maxsize=64)
+def _with_dtype(policy: Policy, dtype: str) -> Policy:
+    return replace(policy, dtype=dtype)
 
 
 def make_policy(
@@ -57,6 +63,7 @@ def make_policy(
     low_ops: Iterable[str] | None = None,
     conditional_fp32_ops: Iterable[Sequence[Any]] | None = None,
     fp32_ops: Iterable[str] | None = None,
+    may_be_fastest: bool = False,
 ) -> Policy:
     """The default policy, with each named operator moved to the list that names it."""
     low, float32 = _operators(low_ops), _operators(fp32_ops)
@@ -66,7 +73,12 @@ def make_policy(
         raise ValueError(f"{', '.join(sorted(twice))} cannot be in fp32_ops and in another list")
     moved = low | float32 | conditional
     kept = tuple(condition for condition in table.CONDITIONAL_FLOAT32 if condition[0] not in moved)
-    return Policy(low_dtype(target_dtype), low, float32, kept + conditions)
+    return Policy(
+        (scope_dtype if may_be_fastest else low_dtype)(target_dtype),
+        low,
+        float32,
+        kept + conditions,
+    )
 
 
 def wide_positions(op: str, attrs: Mapping[str, Any]) -> list[int]:

@@ -9,10 +9,11 @@ from collections.abc import Collection
 
 from mxamp._mxnet import mx
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW
+from mxamp.casting import rules
 from mxamp.casting.backends import cpu_backends
-from mxamp.casting.backends.emulation import emulated_plan, emulated_type
-from mxamp.casting.backends.interface import Call, Plan, ValueType, stored
+from mxamp.casting.backends.interface import Backend
 from mxamp.casting.graph_pass import CastPass, Options, Value
+from mxamp.casting.lowering import Call, Lowering, ValueType, stored
 from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.shapes import Shapes
@@ -31,7 +32,7 @@ def emulated(graph: Graph, parameters: Collection[str], shapes: Shapes | None = 
     options = Options(
         Policy(FLOAT32), backends, training=False, shapes=shapes or {}, parameters=parameters
     )
-    return _Replay.run(graph, options)
+    return _Replay.run(graph, options).graph
 
 
 class _Replay(CastPass):
@@ -40,7 +41,7 @@ class _Replay(CastPass):
         self._types = graph.infer_types()
 
     def _type_of(self, entry: Entry) -> ValueType:
-        return emulated_type(stored(self._types[entry]))
+        return rules.emulated_type(stored(self._types[entry]))
 
     def _variable(self, node: Node) -> Value:
         value = super()._variable(node)
@@ -64,14 +65,14 @@ class _Replay(CastPass):
             return self._widened(value, old.node)
         return Value(self._as(value, want, old.node), want)
 
-    def _plan(self, node: Node, call: Call) -> Plan:
+    def _lower(self, node: Node, backend: Backend, policy: Policy, call: Call) -> Lowering:
         inputs = [
             stored(self._types[e]) if self._types[e] in CASTABLE else None for e in node.inputs
         ]
         low = [self._types[e] for e in self._outputs[node] if self._types[e] in LOW]
-        return emulated_plan(Plan(inputs, stored(low[0] if low else FLOAT32)), call)
+        return rules.emulated(Lowering(inputs, stored(low[0] if low else FLOAT32)), call)
 
-    def _output_type(self, old: Entry, plan: Plan) -> ValueType:
+    def _output_type(self, old: Entry, lowering: Lowering) -> ValueType:
         return self._type_of(old)
 
     def _head(self, old: Entry, _: Entry) -> Entry:

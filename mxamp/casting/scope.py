@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Protocol
 
-from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.dtypes import FLOAT32
+from mxamp._mxnet import Block, NDArray, mx
+from mxamp._mxnet.dtypes import FASTEST, FLOAT32
+from mxamp._mxnet.runtime import gpus, is_built_with
 from mxamp._util.runtime import runtime
+from mxamp.casting.decisions import Layer
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.policy import Policy
 
@@ -26,6 +28,7 @@ class Owner(NamedTuple):
     is_excluded: bool = False
     prefix: str = ""  # of the names of its operators
     counts: dict[str, int] | None = None  # of the operators that this call of a block has named
+    block: Block | None = None
 
 
 class Operation(NamedTuple):
@@ -47,6 +50,9 @@ class Tap(Protocol):
     ) -> list[NDArray]: ...
 
 
+Observer = Callable[[Sequence[Layer]], None]  # is told how the layers of each call run
+
+
 @dataclass
 class _ProcessState:
     policy: Policy | None = None
@@ -54,6 +60,7 @@ class _ProcessState:
     is_automatic: bool = False
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
+    observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 
     def close(self) -> None:
         self.policy, self.exclusions = None, ()
@@ -67,6 +74,7 @@ class _ThreadState:
     owner: Owner = field(default_factory=Owner)
     exclusions: tuple[Exclusion, ...] = ()
     tap: Tap | None = None
+    observer: Observer | None = None  # of every operator, by its exact name
     is_scaling_gradients: bool = False  # see `executors.scaling_gradients`
 
 
@@ -77,6 +85,18 @@ WIDENING = Policy(FLOAT32)
 
 def current_policy() -> Policy | None:
     return thread.scopes[-1].policy if thread.scopes else process.policy
+
+
+def low_dtype_in_use() -> str | None:
+    """The dtype of the present scope. "fastest" counts as float16 wherever a GPU could use that."""
+    policy = current_policy()
+    if policy is None or policy.dtype != FASTEST:
+        return policy.dtype if policy else None
+    return "float16" if is_built_with("CUDA") and gpus() else "bfloat16"
+
+
+def current_observer() -> Observer | None:
+    return thread.observer or process.observer
 
 
 def current_exclusions() -> tuple[Exclusion, ...]:

@@ -4,7 +4,7 @@ An operator earns a place only if low precision cannot hurt it. Summing many ter
 forward or backward, disqualifies, and most of MXNet's CUDA kernels sum in their input's dtype. So
 reductions, LayerNorm, softmax and losses stay in float32, and so do broadcasts, `take`, `Embedding`
 and `tile`, whose gradients are sums. So do operators with a scalar, which MXNet would first round
-to float16. A backend may keep more in float32: see backends/gpu.py and backends/bfloat16.py.
+to float16. A backend may keep more in float32: see rules/.
 """
 
 from __future__ import annotations
@@ -42,6 +42,15 @@ EXACT = _names("""
     Concat stack _rnn_param_concat _maximum _minimum
     _npi_concatenate _npi_stack _npi_hstack _npi_vstack _npi_dstack _npi_column_stack
 """)
+
+# These keep the order of the values, and MXNet may make their output a view of their input.
+RESHAPES = _names("Reshape expand_dims squeeze _np_reshape _npx_reshape _np_squeeze")
+
+# A value that only reaches matrix products, through these, may as well be low already.
+PASSES_ON = RESHAPES | _names("transpose SwapAxis _np_transpose Dropout")
+
+# Their result is dense, whatever their inputs are.
+DENSE_FROM_SPARSE = _names("dot Embedding _contrib_SparseEmbedding FullyConnected take")
 
 # One rounding for each value, and no growth beyond a small factor.
 ROUND_ONCE = _names("Dropout LeakyReLU elemwise_add elemwise_sub _contrib_div_sqrt_dim")
@@ -108,11 +117,6 @@ def has_exact_bounds(attrs: Mapping[str, Any]) -> bool:
         bound in (0, math.inf) or (2**-14 <= bound < 2**16 and math.frexp(bound)[0] * 256 % 1 == 0)
         for bound in bounds
     )
-
-
-def is_statistic(op: str, output: int) -> bool:
-    """A batch's mean and variance are float32, whatever its values are."""
-    return output > 0 and op in BATCH_NORMS
 
 
 def runs_as_called(op: str) -> bool:

@@ -6,14 +6,16 @@ Besides the cast this saves oneDNN's reordering, which it does once for an array
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Collection, Mapping
 
 from mxamp._mxnet import NDArray, mx
+from mxamp.graph.analyses import made_of
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.rewrite import rewritten
 from mxamp.graph.running import Program
 from mxamp.kernels import kernels_for
-from mxamp.kernels.native import NATIVE_PREFIX
+from mxamp.kernels.operators import NATIVE_PREFIX
 
 _PREPARATIONS = ("Cast", "amp_cast", "Concat", "_zeros", "transpose")
 
@@ -33,33 +35,33 @@ class WeightCache:
         casts = Graph(weights, graph.attrs)
         self._sources = [variable.name for variable in casts.variables]
         self._program = Program(casts) if weights else None
+        self._lock = threading.Lock()  # several threads may serve one model
         self.clear()
 
     def clear(self) -> None:
-        self._arrays: list[NDArray] = []
-        self._versions: list[int] | None = None
-        self._weights: dict[str, NDArray] = {}
+        with self._lock:
+            self._arrays: list[NDArray] = []
+            self._versions: list[int] | None = None
+            self._weights: dict[str, NDArray] = {}
 
     def weights(self, values: Mapping[str, NDArray]) -> dict[str, NDArray]:
         """The new variables' values for these values of the parameters."""
         if self._program is None:
             return {}
         arrays = [values[name] for name in self._sources]
-        versions = kernels_for(mx.cpu()).versions(arrays)
-        is_same = versions == self._versions and all(map(operator.is_, arrays, self._arrays))
-        if versions is None or not is_same:
-            self._weights = dict(zip(self._names.values(), self._program(values)))
-            self._arrays, self._versions = arrays, versions
-        return self._weights
+        with self._lock:
+            versions = kernels_for(mx.cpu()).versions(arrays)
+            is_same = versions == self._versions and all(map(operator.is_, arrays, self._arrays))
+            if versions is None or not is_same:
+                self._weights = dict(zip(self._names.values(), self._program(values)))
+                self._arrays, self._versions = arrays, versions
+            return self._weights
 
 
 def _cast_weights(graph: Graph, parameters: Collection[str]) -> list[Entry]:
-    constant: set[Node] = set()
-    for node in graph.nodes:
-        prepares = node.op in _PREPARATIONS or node.op.startswith(NATIVE_PREFIX)
-        is_parameter = node.is_variable and node.name in parameters
-        if is_parameter or (prepares and all(x.node in constant for x in node.inputs)):
-            constant.add(node)
+    constant = made_of(
+        graph, parameters, lambda x: x.op in _PREPARATIONS or x.op.startswith(NATIVE_PREFIX)
+    )
     layers = (node for node in graph.nodes if node.op in ("Convolution", "FullyConnected"))
     weights = dict.fromkeys(entry for node in layers for entry in node.inputs[1:])
     return [x for x in weights if x.node in constant and _narrows(x.node)]

@@ -24,6 +24,7 @@ from mxamp._mxnet.patches.unrecorded import explain_next_backward
 from mxamp._util.files import PathLike
 from mxamp._util.messages import count, some
 from mxamp.casting.backends import backends_for
+from mxamp.casting.graph_pass import depends_on_shapes
 from mxamp.casting.replay import emulated
 from mxamp.casting.scope import current_policy
 from mxamp.casting.weight_cache import WeightCache
@@ -180,7 +181,7 @@ class ModelBlock(mx.gluon.SymbolBlock):
         policy = scoped_policy() if self._is_low else current_policy()
         if (policy and policy.dtype == "float16") or any(map(is_sparse, inputs.values())):
             return None
-        policy = policy if policy and policy.dtype == "bfloat16" else None
+        policy = policy if policy and depends_on_shapes([policy.dtype]) else None
         sizes = [size_class(array.shape) for array in inputs.values()] if policy else []
         backends = backends_for(ctx)
         key = (ctx, backends, policy, *map(dtype_of, inputs.values()), *sizes)

@@ -1,4 +1,4 @@
-"""mxamp's own operators, of csrc/operators/: which of them this machine has, and their attributes."""
+"""The operators of csrc/operators/: which of them this machine has, and their attributes."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import atexit
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from mxamp._mxnet import LowDtype
+from mxamp._mxnet import ScopeDtype
 from mxamp._mxnet.patches import autograd
 from mxamp._util.runtime import runtime
 from mxamp.casting import control, scope
@@ -20,12 +20,12 @@ class _Default(str):
     """A default that can be told from the same name given by the caller."""
 
 
-_FLOAT16 = cast(LowDtype, _Default("float16"))
+_FLOAT16 = cast(ScopeDtype, _Default("float16"))
 atexit.register(advice.report_unmatched_exclusions)
 
 
 def init(
-    target_dtype: LowDtype = _FLOAT16,
+    target_dtype: ScopeDtype = _FLOAT16,
     target_precision_ops: Iterable[str] | None = None,
     conditional_fp32_ops: Iterable[Sequence[object]] | None = None,
     fp32_ops: Iterable[str] | None = None,
@@ -35,7 +35,8 @@ def init(
     """Turn casting on for the process. Parameters stay float32. A later call replaces this one.
 
     Args:
-        target_dtype: "float16" or "bfloat16".
+        target_dtype: "float16", "bfloat16", or "fastest": float16 on a GPU, and on a CPU whichever
+            of bfloat16 and float32 is faster for each layer.
         target_precision_ops: Further operators to run in `target_dtype`.
         conditional_fp32_ops: `(operator, attribute, [values])`: float32 for those values only.
         fp32_ops: Operators to keep in float32.
@@ -60,8 +61,10 @@ def init(
     """
     process, exclusion = scope.process, Exclusion(exclude)
     if process.is_automatic and process.policy and isinstance(target_dtype, _Default):
-        target_dtype = cast(LowDtype, process.policy.dtype)
-    policy = make_policy(target_dtype, target_precision_ops, conditional_fp32_ops, fp32_ops)
+        target_dtype = cast(ScopeDtype, process.policy.dtype)
+    policy = make_policy(
+        target_dtype, target_precision_ops, conditional_fp32_ops, fp32_ops, may_be_fastest=True
+    )
     before = process.policy, process.exclusions
     kept = process.exclusions if process.is_automatic else ()
     process.policy, process.exclusions = policy, (*kept, *filter(None, [exclusion]))

@@ -62,8 +62,7 @@ def check_scaler(scaler: object) -> None:
 
 def fit_to_precision(scaler: LossScaler, dtypes: Iterable[str]) -> None:
     """Fix an untouched default scaler at 1 if all is bfloat16, which has float32's range."""
-    policy = scope.current_policy()
-    in_use = {*dtypes, policy.dtype if policy else None}
+    in_use = {*dtypes, scope.low_dtype_in_use()}
     is_untouched = scaler.state_dict() == LossScaler().state_dict()
     if "bfloat16" in in_use and "float16" not in in_use and is_untouched:
         scaler.init_scale, scaler.dynamic = 1.0, False

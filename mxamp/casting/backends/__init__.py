@@ -1,14 +1,16 @@
-"""The three backends, and the choice among them: GPU, CPU bfloat16, and emulation of either."""
+"""The backends, and the choice among them: a GPU, a CPU, and the emulation of either."""
 
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from mxamp._mxnet import Context
+from mxamp._mxnet.dtypes import FASTEST
 from mxamp._mxnet.runtime import is_built_with, onednn_bfloat16
-from mxamp.casting.backends.bfloat16 import CpuBfloat16, SavedBfloat16
+from mxamp.casting.backends.cpu import Cpu, SavedBfloat16
 from mxamp.casting.backends.emulation import Emulation
 from mxamp.casting.backends.gpu import Gpu
 from mxamp.casting.backends.interface import Backend
@@ -22,8 +24,11 @@ class Backends(NamedTuple):
 
     float16: Backend
     bfloat16: Backend | None
+    fastest: Backend | None = None  # None where that is float16
 
     def of(self, dtype: str) -> Backend:
+        if dtype == FASTEST:
+            return self.fastest or self.float16
         if dtype != "bfloat16":
             return self.float16
         if self.bfloat16 is None:
@@ -32,10 +37,21 @@ class Backends(NamedTuple):
 
     @property
     def has_real_bfloat16(self) -> bool:
-        return isinstance(self.bfloat16, CpuBfloat16)
+        return isinstance(self.bfloat16, Cpu)
 
     def portable(self) -> Backends:
-        return Backends(self.float16.portable(), self.bfloat16 and self.bfloat16.portable())
+        bfloat16, fastest = (each and each.portable() for each in self[1:])
+        return Backends(self.float16.portable(), bfloat16, fastest)
+
+    def one_by_one(self) -> Backends:
+        """For running each of a model's own operators by itself, on arrays that numpy can read."""
+        if not self.has_real_bfloat16:
+            return self._replace(fastest=self.fastest and self.fastest.portable())
+        return cpu_backends()._replace(fastest=cpu_backends().bfloat16)
+
+    def for_fusion(self) -> Backends:
+        bfloat16, fastest = (replace(x, fuses=True) if isinstance(x, Cpu) else x for x in self[1:])
+        return Backends(self.float16, bfloat16, fastest)
 
 
 # For graphs that are handed to the user.
@@ -50,8 +66,8 @@ def backends_for(ctx: Context) -> Backends:
 
 @cache
 def cpu_backends(kernels: Kernels = PORTABLE, real_bfloat16: bool = False) -> Backends:
-    bfloat16 = CpuBfloat16(kernels) if real_bfloat16 else Emulation(CpuBfloat16(), kernels)
-    return Backends(Emulation(Gpu(), kernels), bfloat16)
+    bfloat16 = Cpu(kernels) if real_bfloat16 else Emulation(Cpu(), kernels)
+    return Backends(Emulation(Gpu(), kernels), bfloat16, Cpu(kernels, real_bfloat16, rounds=False))
 
 
 def bfloat16_choice() -> tuple[bool, str]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from mxamp._mxnet import Block, NDArray, mx
 from mxamp._mxnet.arrays import is_sparse
-from mxamp._mxnet.dtypes import LOW, dtype_of, name_of
+from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, name_of
 from mxamp._mxnet.gluon import (
     cached_inputs,
     cached_symbol,
@@ -19,20 +20,32 @@ from mxamp._mxnet.gluon import (
     has_sparse_grad,
     make_cached_op,
 )
+from mxamp._mxnet.patches.autograd import is_differentiated
 from mxamp._util.runtime import runtime
 from mxamp.casting import loss_layers, scope, table
-from mxamp.casting.backends import backends_for, cpu_backends
+from mxamp.casting.backends import Backends, backends_for
+from mxamp.casting.decisions import CastGraph, Decision, Layer
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.graph_pass import SCOPE_ATTR, Options, cast_graph, in_float32, stored_entry
+from mxamp.casting.graph_pass import (
+    SCOPE_ATTR,
+    Options,
+    depends_on_shapes,
+    in_float32,
+    plan_graph,
+    stored_entry,
+)
 from mxamp.casting.hooks import stepwise
 from mxamp.casting.hooks.imperative import refuse_low_statistics, shared_weight
 from mxamp.casting.policy import Policy
 from mxamp.casting.weight_cache import WeightCache
 from mxamp.graph.ir import Graph
 from mxamp.graph.rewrite import with_dtypes
-from mxamp.graph.shapes import Shape, size_class
+from mxamp.graph.shapes import Shape
 
 import numpy
+
+_REQUEST = attrgetter("dtype", "grad_req")
+_MAX_SHAPES = 4096  # for which a block remembers its variant
 
 
 @dataclass
@@ -82,15 +95,30 @@ class _Call(NamedTuple):
 
 class _Variant(NamedTuple):
     op: Any
-    names: list[str]  # of its inputs
+    names: list[str] | None  # of its inputs; None for those of the block's own graph
     cache: WeightCache | None
 
 
-class _Input(NamedTuple):
+class _Data(NamedTuple):
+    """What a graph's plan depends on, of an input that is no parameter."""
+
     dtype: str
-    sparse: bool
-    grad_req: str | None  # None for data, whose request is not known
-    is_parameter: bool
+    is_sparse: bool
+    may_accumulate: bool
+    is_constant: bool
+
+
+class _Setting(NamedTuple):
+    """All that decides the casts, but for shapes."""
+
+    policy: Policy | None
+    backends: Backends | None
+    excluded: tuple[frozenset[str], ...]
+    training: bool
+    train_mode: bool | None
+    data: tuple[_Data, ...]
+    parameters: tuple[object, ...]
+    is_explained: bool
 
 
 class _Variants:
@@ -99,68 +127,98 @@ class _Variants:
         self._symbol = cached_symbol(block)
         graph = Graph.from_symbol(self._symbol)
         self._names = [variable.name for variable in graph.variables]
+        self._sources = cached_inputs(block)
+        self._parameters = [param for param in self._sources if param is not None]
+        self._data_places = [i for i, param in enumerate(self._sources) if param is None]
         self.scope_dtypes = {n.attrs.get(SCOPE_ATTR) for n in graph.all_nodes() if n.inputs} - {
             None
         }
-        # Whether a convolution is right in bfloat16 depends on its exact shape.
-        has_convolutions = any(node.op == "Convolution" for node in graph.nodes)
-        self._shape_key: Callable[[Shape], Any] = tuple if has_convolutions else size_class
         self.has_loss_layers = bool(loss_layers.custom_operators(graph)) or any(
             node.op in table.LOSS_LAYERS for node in graph.all_nodes()
         )
         self._excluded: dict[object, tuple[Exclusion, frozenset[str]]] = {}
-        self._built: dict[tuple[Any, ...], _Variant] = {}
+        self._planned: dict[_Setting, list[tuple[CastGraph, _Variant]]] = {}
+        self._by_shapes: dict[tuple[_Setting, tuple[Shape, ...]], tuple[_Variant, list[Layer]]] = {}
         self._by_graph: dict[tuple[str, bool], _Variant] = {}
         self._cache_in_use: WeightCache | None = None
+        self._lock = threading.RLock()  # several threads may serve one model
 
     def run(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
-        ctx = arrays[0].context
-        backends = policy and backends_for(ctx)
-        # Only a plan for bfloat16 depends on shapes, and on whether a backward pass may follow.
-        has_bfloat16 = policy is not None and "bfloat16" in (policy.dtype, *self.scope_dtypes)
-        training = not has_bfloat16 or mx.autograd.is_recording()
-        if backends and mx.autograd.is_recording():
-            arrays = [
-                shared_weight(backends.float16, x) if param and param.dtype != numpy.float32 else x
-                for x, param in zip(arrays, cached_inputs(block))
-            ]
-        inputs = tuple(
-            _Input(dtype_of(array), is_sparse(array), None, is_parameter=False)
-            if param is None
-            else _Input(dtype_of(array), has_sparse_grad(param), param.grad_req, True)
-            for array, param in zip(arrays, cached_inputs(block))
+        ctx, is_recording = arrays[0].context, mx.autograd.is_recording()
+        backends = backends_for(ctx) if policy else None
+        dtypes = (policy.dtype, *self.scope_dtypes) if policy else ()
+        if backends and is_recording:
+            if any(x != FLOAT32 and backends.of(str(x)).dtype == "float16" for x in dtypes):
+                scope.process.has_recorded_float16 = True
+            if any(param.dtype != numpy.float32 for param in self._parameters):
+                pairs = zip(arrays, self._sources)
+                arrays = [shared_weight(backends.float16, x) if param else x for x, param in pairs]
+        observer = scope.current_observer() if policy else None
+        # A plan for float16 depends neither on shapes, nor on whether a backward pass may follow.
+        is_particular = depends_on_shapes(dtypes)
+        data = [arrays[place] for place in self._data_places]
+        setting = _Setting(
+            policy,
+            backends,
+            self._excluded_nodes(block) if policy else (),
+            is_recording or not is_particular,
+            mx.autograd.is_training() if is_particular else None,
+            tuple(_describe(array, is_particular, is_recording) for array in data),
+            (*map(_REQUEST, self._parameters), *self._low_dtypes(arrays)),
+            observer is not None,
         )
-        shapes = [
-            x.shape for x, each in zip(arrays, inputs) if has_bfloat16 and not each.is_parameter
-        ]
-        excluded = self._excluded_nodes(block) if policy else ()
-        if (
-            policy
-            and mx.autograd.is_recording()
-            and "float16" in (policy.dtype, *self.scope_dtypes)
-        ):
-            scope.process.has_recorded_float16 = True
         if scope.thread.tap is not None:
-            graph = self._cast(policy, excluded, True, inputs, arrays, is_stepwise=True)
+            graph = self._plan(setting._replace(training=True), arrays, is_stepwise=True).graph
             return self._run_stepwise(graph, policy, arrays, scope.thread.tap)
-        key = (policy, excluded, backends, training, inputs, *map(self._shape_key, shapes))
-        if key not in self._built:
-            caches_weights = not training and backends and backends.has_real_bfloat16
-            graph = self._cast(policy, excluded, training, inputs, arrays)
-            self._built[key] = self._variant(block, graph, bool(caches_weights))
-        variant = self._built[key]
+        key = setting, tuple(array.shape for array in data if is_particular or observer)
+        variant, layers = self._by_shapes.get(key) or self._add(block, key, arrays)
+        if observer:
+            observer(layers)
         forward_op_hook(block, variant.op)
+        if variant.cache is not (earlier := self._cache_in_use):
+            self._cache_in_use = variant.cache
+            if earlier is not None:
+                earlier.clear()  # training should not carry a second copy of the weights
+        if variant.names is None:
+            return variant.op(*arrays)
         values = dict(zip(self._names, arrays))
-        if variant.cache is not self._cache_in_use and self._cache_in_use is not None:
-            self._cache_in_use.clear()  # training should not carry a second copy of the weights
-        self._cache_in_use = variant.cache
         if variant.cache is not None:
             values.update(variant.cache.weights(values))
-        with ExitStack() as stack:
-            if self.has_loss_layers:
-                scale = stack.enter_context(loss_layers.scale_buffer(ctx))
-                values[loss_layers.SCALE_VARIABLE] = scale
-            return variant.op(*(values[name] for name in variant.names))
+        if not self.has_loss_layers:
+            return variant.op(*map(values.__getitem__, variant.names))
+        with loss_layers.scale_buffer(ctx) as values[loss_layers.SCALE_VARIABLE]:
+            return variant.op(*map(values.__getitem__, variant.names))
+
+    def _low_dtypes(self, arrays: Sequence[NDArray]) -> list[str]:
+        """A low parameter that is used many times is replaced by a float32 copy."""
+        pairs = zip(arrays, self._sources)
+        return [dtype_of(x) for x, param in pairs if param and param.dtype != numpy.float32]
+
+    def _add(
+        self, block: Block, key: tuple[_Setting, tuple[Shape, ...]], arrays: Sequence[NDArray]
+    ) -> tuple[_Variant, list[Layer]]:
+        """Asking the rules again takes far less time than making a graph, so that comes first."""
+        setting = key[0]
+        shapes = {name: array.shape for name, array in zip(self._names, arrays)}
+        decisions: Sequence[Decision] | None
+        with self._lock:
+            planned = self._planned.setdefault(setting, [])
+            for cast, variant in planned:  # noqa: B007 (the one that fits is used below)
+                if (decisions := cast.decisions_for(shapes)) is not None:
+                    break
+            else:
+                cast = self._plan(setting, arrays)
+                backends = None if setting.training else setting.backends
+                variant = self._variant(
+                    block, cast.graph, bool(backends and backends.has_real_bfloat16)
+                )
+                planned.insert(0, (cast, variant))
+                decisions = cast.decisions
+            layers = [x for each in decisions if setting.is_explained for x in each.layers()]
+            if len(self._by_shapes) >= _MAX_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[key] = variant, layers
+        return variant, layers
 
     def _excluded_nodes(self, block: Block) -> tuple[frozenset[str], ...]:
         exclusions = [*scope.current_exclusions(), *graphs.traced_exclusions.get(block, ())]
@@ -184,37 +242,39 @@ class _Variants:
                 graph = loss_layers.scale_gradients(graph, loss_layers.find(graph))
             return stepwise.run_graph(graph, policy or scope.WIDENING, values, tap)
 
-    def _cast(
-        self,
-        policy: Policy | None,
-        excluded: Sequence[frozenset[str]],
-        training: bool,
-        inputs: Sequence[_Input],
-        arrays: Sequence[NDArray],
-        is_stepwise: bool = False,
-    ) -> Graph:
+    def _plan(
+        self, setting: _Setting, arrays: Sequence[NDArray], is_stepwise: bool = False
+    ) -> CastGraph:
         dtypes = {name: dtype_of(array) for name, array in zip(self._names, arrays)}
         graph = Graph.from_symbol(self._symbol)
-        if policy is None:
-            return with_dtypes(graph, dtypes)
+        if setting.policy is None or setting.backends is None:
+            return CastGraph(with_dtypes(graph, dtypes), [], graph, {})
         for node in graph.nodes:
             statistics = node.inputs[3:] if node.op in table.BATCH_NORMS else ()
             if any(dtypes.get(entry.node.name) in LOW for entry in map(stored_entry, statistics)):
                 refuse_low_statistics(node.name, node.attrs)
-        named, backends = list(zip(self._names, inputs)), backends_for(arrays[0].context)
+        data = {self._names[place]: each for place, each in zip(self._data_places, setting.data)}
+        params = {name: param for name, param in zip(self._names, self._sources) if param}
+        frozen = {name for name, param in params.items() if param.grad_req == "null"}
         options = Options(
-            policy,
-            cpu_backends() if is_stepwise and backends.has_real_bfloat16 else backends,
+            setting.policy,
+            setting.backends.one_by_one() if is_stepwise else setting.backends,
             dtypes,
-            sparse={name for name, each in named if each.sparse},
-            accumulating={name for name, each in named if each.grad_req in ("add", None)},
-            frozen={name for name, each in named if each.grad_req in ("null", None)},
+            sparse={name for name, each in data.items() if each.is_sparse}
+            | {name for name, param in params.items() if has_sparse_grad(param)},
+            accumulating={name for name, each in data.items() if each.may_accumulate}
+            | {name for name, param in params.items() if param.grad_req == "add"},
+            frozen=frozen | set(data),
+            constant=frozen | {name for name, each in data.items() if each.is_constant},
             shapes={name: array.shape for name, array in zip(self._names, arrays)},
-            parameters={name for name, each in named if each.is_parameter},
-            training=training,
+            parameters=params.keys(),
+            training=setting.training,
+            train_mode=setting.train_mode,
+            keeps_order=False,
             marks_layers=is_stepwise,
+            is_explained=setting.is_explained,
         )
-        return cast_graph(in_float32(graph, frozenset().union(*excluded)), options)
+        return plan_graph(in_float32(graph, frozenset().union(*setting.excluded)), options)
 
     def _variant(self, block: Block, graph: Graph, caches_weights: bool) -> _Variant:
         """Equal graphs share a CachedOp, and with it the memory of `static_alloc`."""
@@ -222,11 +282,18 @@ class _Variants:
             graph = loss_layers.scale_gradients(graph, loss_layers.find(graph))
         key = (json.dumps(graph.to_json()), caches_weights)
         if key not in self._by_graph:
-            given = zip(self._names, cached_inputs(block))
-            data = {loss_layers.SCALE_VARIABLE, *(name for name, param in given if param is None)}
+            data = {loss_layers.SCALE_VARIABLE, *(self._names[i] for i in self._data_places)}
             cache = WeightCache(graph, set(self._names) - data) if caches_weights else None
             graph = cache.graph if cache else graph
             names = [variable.name for variable in graph.variables]
             op = make_cached_op(block, graph.to_symbol(), [name in data for name in names])
-            self._by_graph[key] = _Variant(op, names, cache)
+            self._by_graph[key] = _Variant(op, None if names == self._names else names, cache)
         return self._by_graph[key]
+
+
+def _describe(array: NDArray, is_particular: bool, is_recording: bool) -> _Data:
+    if not is_particular:
+        return _Data(dtype_of(array), is_sparse(array), may_accumulate=True, is_constant=False)
+    has_grad = is_recording and array.grad is not None
+    is_constant = not (has_grad or (is_recording and is_differentiated(array)))
+    return _Data(dtype_of(array), is_sparse(array), has_grad, is_constant)

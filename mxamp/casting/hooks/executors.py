@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from mxamp._mxnet import Context, Symbol
-from mxamp._mxnet.dtypes import name_of
+from mxamp._mxnet.dtypes import FLOAT32, name_of
 from mxamp._mxnet.runtime import without_fusion
 from mxamp._util.mixins import Mixin, mix_in
 from mxamp.casting import loss_layers, scope
@@ -45,7 +45,8 @@ def bind_executor(group: Any, index: int, inputs: Sequence[Any], bind: Callable[
     policy = scope.current_policy()
     if policy is None:
         return bind()
-    if policy.dtype == "float16" and group.for_training:
+    backend = backends_for(group.contexts[index]).of(policy.dtype)
+    if policy.dtype != FLOAT32 and backend.dtype == "float16" and group.for_training:
         scope.process.has_recorded_float16 = True
     symbol = group.symbol
     planner = _Planner(group, index, inputs, policy)
@@ -60,7 +61,7 @@ def bind_executor(group: Any, index: int, inputs: Sequence[Any], bind: Callable[
         group.symbol = symbol
     if loss_layers.SCALE_VARIABLE in executor.arg_dict:
         loss_layers.fill(executor.arg_dict[loss_layers.SCALE_VARIABLE], 1.0)
-    if planner.is_real:
+    if planner.depends_on_shapes:
         mix_in(executor, _ReplannedExecutor)
         executor.mxamp_planner = planner
     return executor
@@ -90,13 +91,16 @@ class _Planner:
         self._placement = group.contexts[index], group.group2ctxs[index]
         self._grad_req = group.grad_req
         backends, groups = placed_backends(*self._placement)
-        self.is_real = policy.dtype == "bfloat16" and backends.has_real_bfloat16
+        backend = backends.of(policy.dtype)
+        self.is_real = backend.has_bfloat16 and policy.dtype != FLOAT32
+        self.depends_on_shapes = backend.runs_on_cpu and not backend.is_emulation
         self._options = Options(
             policy,
             backends,
             dtypes,
             accumulating={name for name, req in group.grad_req.items() if req == "add"},
             frozen={name for name, req in group.grad_req.items() if req == "null"},
+            constant={name for name, req in group.grad_req.items() if req == "null"},
             training=group.for_training,
             parameters={*group.param_names, *group.aux_names},
             groups=groups,
@@ -113,7 +117,7 @@ class _Planner:
         ctx, group2ctx = self._placement
         grads = {name: grad for name, grad in executor.grad_dict.items() if grad is not None}
         arrays = executor.arg_dict, grads or None, self._grad_req, executor.aux_dict
-        with without_fusion() if not grads else nullcontext():
+        with without_fusion() if self.is_real and not grads else nullcontext():
             return symbol.bind(ctx, *arrays, group2ctx, shared_exec=executor)
 
     def _symbol_for(self, shapes: Shapes) -> Symbol:
@@ -129,7 +133,7 @@ class _Planner:
 
 
 class _ReplannedExecutor(Mixin):
-    """A Module reshapes its executors, and a plan for real bfloat16 holds for its shapes only."""
+    """A Module reshapes its executors, and a plan for a CPU holds for its shapes only."""
 
     mxamp_planner: _Planner
 

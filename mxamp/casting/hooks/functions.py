@@ -9,8 +9,8 @@ from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
 from mxamp.casting import loss_layers, scope
 from mxamp.casting.backends import backends_for
-from mxamp.casting.backends.interface import stored
 from mxamp.casting.hooks.imperative import cast_array
+from mxamp.casting.lowering import stored
 
 
 def call_function(

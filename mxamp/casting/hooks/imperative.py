@@ -16,29 +16,38 @@ from mxamp._mxnet.arrays import (
     same_kind,
     scaled,
 )
-from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
+from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated
+from mxamp._mxnet.runtime import is_built_with
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for
-from mxamp.casting.backends.deconvolution import deconvolve
-from mxamp.casting.backends.interface import (
-    Backend,
-    Call,
-    Operand,
-    Substitute,
-    ValueType,
-    stored,
-    with_accumulating_cast,
-)
+from mxamp.casting.backends.interface import Backend, with_accumulating_cast
+from mxamp.casting.decisions import Decision
 from mxamp.casting.hooks import owners
 from mxamp.casting.hooks.shared_weights import for_this_use
+from mxamp.casting.lowering import Call, Operand, Substitute, ValueType, stored
 from mxamp.casting.policy import Policy, Role, wide_positions
+from mxamp.casting.rules import lower
+from mxamp.casting.rules.registry import FASTER_ALONE
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node, is_set
-from mxamp.kernels.native import NATIVE_PREFIX
+from mxamp.kernels.operators import NATIVE_PREFIX
 
 Run = Callable[[Sequence[NDArray], Any], Any]
+_ALWAYS_SEEN = table.LOW | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
+
+
+def is_left_alone(op: str) -> bool:
+    """A quick answer for most calls under "fastest", where a CPU hands Python no low arrays."""
+    if op in _ALWAYS_SEEN:
+        return False
+    process, thread = scope.process, scope.thread
+    policy = thread.scopes[-1].policy if thread.scopes else process.policy
+    if policy is None or policy.dtype != FASTEST or policy.low or is_built_with("CUDA"):
+        return False
+    is_watched = thread.tap or thread.observer or thread.exclusions or process.exclusions
+    return not (is_watched or process.has_bfloat16_weights)
 
 
 def run_operator(
@@ -54,13 +63,13 @@ def run_operator(
         return []
     policy, exclusions = scope.policy_for_owner(), scope.current_exclusions()
     tap = scope.thread.tap if out is None and scope.thread.owner.is_model is not False else None
-    if not (tap or (policy and exclusions)):
+    if not (tap or (policy and (exclusions or scope.thread.observer))):
         return _run_under(policy, op, attrs, run, inputs, out)
     layer = owners.name_of_operator()
     if policy and [each for each in exclusions if each.has_name(layer)]:
         policy = scope.WIDENING
     if tap is None:
-        return _run_under(policy, op, attrs, run, inputs, out)
+        return _run_under(policy, op, attrs, run, inputs, out, layer)
     results = []
 
     def run_listed(given: Sequence[NDArray]) -> list[NDArray]:
@@ -79,6 +88,7 @@ def _run_under(
     run: Run,
     inputs: Sequence[NDArray],
     out: Any,
+    layer: str = "",
 ) -> Any:
     if not (policy or scope.process.has_bfloat16_weights) or not inputs or table.runs_as_called(op):
         return run(inputs, out)
@@ -88,38 +98,17 @@ def _run_under(
             return run(inputs, out)
         policy = scope.WIDENING  # given bfloat16, some operators corrupt the heap
     elif op not in table.LOW and op not in policy.low and not any(x in LOW for x in dtypes):
-        return run(inputs, out)
+        has_own_operators = policy.dtype in ("bfloat16", FASTEST) and out is None
+        if not (scope.thread.observer or (has_own_operators and op in FASTER_ALONE)):
+            return run(inputs, out)
     if op in ("dot", "_np_dot") and inputs[0] is inputs[1] and inputs[0].ndim == 1:
         policy = scope.WIDENING  # a squared norm, as in gradient clipping
-    if policy.dtype == "float16" and mx.autograd.is_recording():
-        scope.process.has_recorded_float16 = True
     if op in table.BATCH_NORMS and not set(dtypes[3:]).isdisjoint(LOW):
         refuse_low_statistics(op, attrs)
     backend = backends_for(inputs[0].context).of(policy.dtype)
-    if op == "FullyConnected" and out is None and backend.runs_on_cpu and _trains_bias_only(inputs):
-        return _with_bias_apart(policy, backend, inputs, attrs)
-    return run_cast(policy, backend, op, inputs, attrs, out, run)
-
-
-def _trains_bias_only(inputs: Sequence[NDArray]) -> bool:
-    if len(inputs) < 3 or not mx.autograd.is_recording() or inputs[1].grad is not None:
-        return False
-    return is_differentiated(inputs[2]) and not is_differentiated(inputs[1])
-
-
-def _with_bias_apart(
-    policy: Policy, backend: Backend, inputs: Sequence[NDArray], attrs: Mapping[str, Any]
-) -> NDArray:
-    """For the reason in backends/frozen_dense.py."""
-
-    def apply(op: str, *arrays: NDArray, **attrs: Any) -> Any:
-        return run_cast(
-            policy, backend, op, arrays, attrs, None, lambda given, _: call(op, *given, **attrs)
-        )
-
-    data, weight, bias = map(as_nd, inputs)
-    product = apply("FullyConnected", data, weight, **{**attrs, "no_bias": True})
-    return same_kind(apply("broadcast_add", product, bias), inputs[0])
+    if policy.dtype != FLOAT32 and backend.dtype == "float16" and mx.autograd.is_recording():
+        scope.process.has_recorded_float16 = True
+    return run_cast(policy, backend, op, inputs, attrs, out, run, layer)
 
 
 def refuse_low_statistics(layer: str, attrs: Mapping[str, Any]) -> None:
@@ -143,39 +132,43 @@ def run_cast(
     attrs: Mapping[str, Any],
     out: Any,
     run: Run,
+    layer: str = "",
 ) -> Any:
     dtypes = [dtype_of(array) for array in inputs]
-    role = policy.role(op, attrs)
+    role = policy.with_dtype(backend.dtype if policy.dtype == FASTEST else policy.dtype).role(
+        op, attrs
+    )
     if role is not Role.LOW:
         is_into_bfloat16 = isinstance(out, mx.nd.NDArray) and dtype_of(out) == "bfloat16"
         if out is not None and not is_into_bfloat16:
             return run(_like_output(backend, op, inputs, attrs, out), out)
         if role is Role.FOLLOW and set(dtypes) == {"float16"} and table.is_exact(op, attrs):
             return run(inputs, out)  # moving float16 values works on a CPU too
-    if any(map(is_sparse, inputs)) or (role is Role.LOW and any(map(_has_sparse_grad, inputs))):
-        policy = policy.with_dtype(FLOAT32)  # a cast would make values and gradients dense
     is_recording = mx.autograd.is_recording()
+    is_product = role is Role.LOW or op in table.LOW
+    operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
+    use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
+    lowering = lower(backend, policy, use)
+    if observer := scope.current_observer():
+        name = layer or scope.thread.owner.prefix + op.lower()
+        observer(Decision(backend, policy, use, lowering, [(name, op)]).layers())
+    if not lowering.substitute and lowering.output == stored(FLOAT32) and {*dtypes}.isdisjoint(LOW):
+        return run(inputs, out)
     if is_recording and not set(dtypes).isdisjoint(LOW):
-        # Planned as the low weights that they stand for, so that every use runs alike.
+        # It was lowered for the low weights that these stand for, so that every use runs alike.
         inputs = [shared_weight(backend, x) for x in inputs]
-    operands = [Operand(dtype, _shape(x), True) for dtype, x in zip(dtypes, inputs)]
-    plan = backend.plan(policy, Call(op, attrs, operands, is_recording, in_graph=False))
-    inputs = [cast_array(backend, x, want) for x, want in zip(inputs, plan.inputs)]
-    if plan.substitute:
-        run = partial(_run_substitute, plan.substitute, attrs)
-    elif op == "Deconvolution" and is_recording and backend.runs_on_cpu and plan.inputs[1]:
-        run = partial(_run_substitute, deconvolve, attrs)
+    wanted = zip(inputs, lowering.inputs)
+    inputs = [cast_array(backend, x, want, lowering.is_native) for x, want in wanted]
+    if lowering.substitute:
+        run = partial(_run_substitute, lowering.substitute, attrs)
     result = run(inputs, None)
     outputs = result if isinstance(result, list) else [result]
-    # numpy cannot read bfloat16, and most operators cannot take it, so Python gets float32.
-    want = stored(FLOAT32) if plan.output.storage == "bfloat16" else plan.output
-    if want.storage == FLOAT32 and plan.output.precision in LOW:
-        outputs = [
-            cast_array(backend, y, want)
-            if dtype_of(y) in CASTABLE and not table.is_statistic(op, i)
-            else y
-            for i, y in enumerate(outputs)
-        ]
+    for number, y in enumerate(() if lowering.is_native else outputs):
+        want = lowering.output_type(number)
+        # numpy cannot read bfloat16, and most operators cannot take it, so Python gets float32.
+        if want.precision in LOW and want.storage != "float16" and dtype_of(y) in CASTABLE:
+            want = stored(FLOAT32) if want.storage == "bfloat16" else want
+            outputs[number] = cast_array(backend, y, want)
     if out is None:
         return outputs if isinstance(result, list) else outputs[0]
     for y, target in zip(outputs, out if isinstance(out, (list, tuple)) else [out]):
@@ -190,38 +183,54 @@ def shared_weight(backend: Backend, array: NDArray) -> NDArray:
     return for_this_use(array, lambda weight: cast_array(backend, weight, stored(FLOAT32)))
 
 
-def _shape(array: NDArray) -> tuple[int, ...] | None:
+def _operand(array: NDArray, dtype: str, is_recording: bool, is_product: bool) -> Operand:
     shape: tuple[int, ...] = array.shape
-    return None if 0 in shape else shape
+    grad = array.grad if is_recording and is_product else None
+    # Asking the record takes long, so that is done only where a product could be saved.
+    is_frozen = is_product and grad is None and not (is_recording and is_differentiated(array))
+    return Operand(
+        dtype,
+        None if 0 in shape else shape,
+        has_fixed_shape=True,
+        is_sparse=is_sparse(array) or (grad is not None and is_sparse(grad)),
+        is_computed=grad is None and not is_frozen,
+        may_need_gradient=is_recording and not is_frozen,
+        may_be_frozen=is_frozen,
+    )
 
 
 def _run_substitute(
     substitute: Substitute, attrs: Mapping[str, Any], inputs: Sequence[NDArray], out: None
-) -> NDArray:
+) -> Any:
     def apply(op: str, *arrays: NDArray, **attrs: Any) -> NDArray:
         if op in ("Cast", "amp_cast") and mx.autograd.is_recording():
             return as_one_operator(((op, *attrs.items()),))(*arrays)
         return call(op, *arrays, **attrs) if arrays else call(op, ctx=inputs[0].context, **attrs)
 
-    return same_kind(substitute(apply, [as_nd(x) for x in inputs], attrs), inputs[0])
+    result = substitute(apply, [as_nd(x) for x in inputs], attrs)
+    if isinstance(result, list):
+        return [same_kind(each, inputs[0]) for each in result]
+    return same_kind(result, inputs[0])
 
 
-def cast_array(backend: Backend, array: NDArray, want: ValueType | None) -> NDArray:
+def cast_array(
+    backend: Backend, array: NDArray, want: ValueType | None, before_native: bool = False
+) -> NDArray:
     if want is None:
         return array
     dtype = dtype_of(array)
     steps = backend.steps(stored(dtype), want)
+    if steps and is_sparse(array):
+        return scaled(array, 1.0, want.storage)
+    if steps and array.size == 0:
+        return converted(array, want.storage)
+    if (steps or before_native) and mx.autograd.is_recording() and array.grad is not None:
+        if is_sparse(array.grad):  # only MXNet's own casts take a sparse gradient
+            steps = backend.portable().steps(stored(dtype), want)
+        if is_sparse(array.grad) or owners.may_accumulate(array):
+            steps = with_accumulating_cast(steps, dtype, before_native)
     if not steps:
         return array
-    if is_sparse(array):
-        return scaled(array, 1.0, want.storage)
-    if array.size == 0:
-        return converted(array, want.storage)
-    # MXNet does not tell an array's grad_req, so any array with a gradient may accumulate.
-    if mx.autograd.is_recording() and array.grad is not None:
-        # Only MXNet's own casts take a sparse gradient.
-        steps = backend.portable().steps(stored(dtype), want) if is_sparse(array.grad) else steps
-        steps = with_accumulating_cast(steps, dtype)
     if mx.autograd.is_recording() and not steps[-1][0].startswith(NATIVE_PREFIX):
         result = as_one_operator(tuple((op, *attrs.items()) for op, attrs in steps))(array)
         return same_kind(result, array)
@@ -253,10 +262,6 @@ def _like_output(
         cast_array(backend, x, stored(dtype)) if dtype_of(x) in CASTABLE and i not in wide else x
         for i, x in enumerate(inputs)
     ]
-
-
-def _has_sparse_grad(array: NDArray) -> bool:
-    return mx.autograd.is_recording() and is_sparse(array.grad)
 
 
 def _with_scaled_gradient(run: Run) -> Run:

@@ -8,19 +8,21 @@ from functools import wraps
 from types import GeneratorType
 from typing import Callable
 
-from mxamp._mxnet import Block, Parameter, mx
+from mxamp._mxnet import Block, NDArray, Parameter, mx
 from mxamp._mxnet.gluon import (
     descendants,
     forget_graph,
     has_graph,
     opens_name_scope,
     own_parameters,
+    stored_arrays,
 )
 from mxamp._mxnet.patches.hooks import name_given_to_operator
 from mxamp._mxnet.patches.subclasses import Method, MethodPatch
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Exclusion
+from mxamp.casting.hooks.stock_graphs import run_as_graph
 from mxamp.casting.scope import Owner
 
 _NOT_MODEL = Owner(is_model=False)
@@ -70,10 +72,19 @@ def call_block(plain: Callable[..., object], block: Block, *args: object) -> obj
             (block.prefix, {}) if opens_name_scope(block) else (outer.prefix, outer.counts or {})
         )
         names[1].setdefault("", 0)  # marks the inside of a block
-        thread.owner = Owner(is_model, outer.is_excluded or any(matches), *names)
-        return plain(block, *args)
+        thread.owner = Owner(is_model, outer.is_excluded or any(matches), *names, block)
+        result = run_as_graph(block, args)
+        return plain(block, *args) if result is None else result
     finally:
         thread.owner, thread.exclusions = outer, exclusions
+
+
+def may_accumulate(array: NDArray) -> bool:
+    """MXNet does not tell an array's grad_req, but the running block's parameters do."""
+    block = scope.thread.owner.block
+    params = own_parameters(block) if block is not None else ()
+    written = (x for param in params if param.grad_req == "write" for x in stored_arrays(param))
+    return not any(array is each for each in written)
 
 
 def name_of_operator() -> str:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 
 from mxamp._mxnet.operators import attribute_defaults
+from mxamp.graph.analyses import leaves_extent_open, made_of, user_counts
 from mxamp.graph.ir import Entry, Graph, Node, integers, typed_variable
 from mxamp.graph.rewrite import rewritten
 
 _COPIES = ("_copy", "BlockGrad", "Dropout")
-
-
-def user_counts(graph: Graph) -> Counter[Entry]:
-    return Counter([*(entry for node in graph.nodes for entry in node.inputs), *graph.heads])
 
 
 def is_channels_first(convolution: Node) -> bool:
@@ -89,15 +85,13 @@ def split_off_constants(graph: Graph, params: Collection[str]) -> tuple[Graph, d
 
 def _constants(graph: Graph, params: Collection[str]) -> set[Node]:
     """Not the outputs, which the caller may change, and not zeros that await their shape."""
-    found: set[Node] = set()
     heads = {head.node for head in graph.heads}
-    for node in graph.nodes:
-        if node.is_variable:
-            is_constant = node.name in params
-        elif node.inputs:
-            is_constant = node not in heads and all(entry.node in found for entry in node.inputs)
-        else:
-            is_constant = min(integers(node.attrs.get("shape", "")), default=0) > 0
-        if is_constant:
-            found.add(node)
-    return found
+
+    def is_constant(node: Node) -> bool:
+        return (
+            node not in heads
+            if node.inputs
+            else "shape" in node.attrs and not leaves_extent_open(node)
+        )
+
+    return made_of(graph, params, is_constant)

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from mxamp.casting import table
-from mxamp.convert.inference.folding import is_channels_first, user_counts
+from mxamp.convert.inference.folding import is_channels_first
+from mxamp.graph.analyses import user_counts
 from mxamp.graph.ir import Entry, Graph, Node, integers
 from mxamp.graph.rewrite import rewritten
 

@@ -12,7 +12,6 @@ from mxamp.casting.graph_pass import SCOPE_ATTR, Options, cast_graph
 from mxamp.casting.policy import Policy
 from mxamp.checkpoint.deployment import downstream
 from mxamp.convert.casts import without_added_casts
-from mxamp.convert.inference.backend import for_fusion
 from mxamp.convert.inference.folding import (
     split_off_constants,
     with_batch_norm_folded,
@@ -65,7 +64,7 @@ def make_plan(
     if policy is not None:
         shapes = shapes_of({**inputs, **params})
         options = Options(
-            policy, for_fusion(backends), training=False, shapes=shapes, parameters=names
+            policy, backends.for_fusion(), training=False, shapes=shapes, parameters=names
         )
         folded = with_clips_restored(cast_graph(with_clips_as_relu(folded), options))
         reference, tolerance = folded, 0.05  # fused layers round less often

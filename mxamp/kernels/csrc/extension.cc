@@ -57,6 +57,7 @@ struct Instance {
 
   std::unique_ptr<Operator> op;
   Shapes in, out;
+  bool rounds;                 // the first output is float32, and is rounded to bfloat16
   std::string needs_gradient;  // a 0 for each input that needs none
 };
 
@@ -214,6 +215,7 @@ MXAMP_EXPORT int _opCallCreateOpState(Op op, Strings keys, Strings values, int n
     instance->op.reset(op->entry->create(attrs));
     instance->in = shapes_from(extents, ndims, n_in, nullptr);
     instance->out = instance->op->shapes(instance->in);
+    instance->rounds = attrs.integer("rounds");
     instance->needs_gradient = attrs.text("needs_gradient");
     instance->needs_gradient.resize(n_in, '1');
     *result = instance.release();
@@ -234,8 +236,11 @@ MXAMP_EXPORT int _opCallFStatefulCompute(
     void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, Generators generators) {
   return succeeds([&] {
     if (is_forward) {
-      return instance->op->forward(tensors_from(in, in_types, instance->in),
-                                   tensors_from(out, out_types, instance->out), generators);
+      instance->op->forward(tensors_from(in, in_types, instance->in),
+                            tensors_from(out, out_types, instance->out), generators);
+      int64_t size = instance->rounds;
+      for (int64_t extent : instance->out[0]) size *= extent;
+      return convert(*out, kFloat32, kBfloat16, *out, kFloat32, size);
     }
     const size_t inputs = instance->out.size(), outputs = inputs + instance->in.size();
     Tensors results = tensors_from(out, out_types, instance->in);

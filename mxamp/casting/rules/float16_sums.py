@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from mxamp._mxnet import NDArray, mx
-from mxamp.casting.backends.interface import Apply
+from mxamp.casting.lowering import Apply
 from mxamp.graph.ir import is_set
 
 import numpy

@@ -1,0 +1,133 @@
+"""What the rules have decided for each layer: to tell the user, and to check for other shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from mxamp._mxnet import Symbol, mx
+from mxamp.casting import table
+from mxamp.casting.backends.interface import Backend
+from mxamp.casting.lowering import Call, Lowering, Native
+from mxamp.casting.policy import Policy
+from mxamp.casting.rules import lower
+from mxamp.graph.ir import Entry, Graph, integers, is_set
+from mxamp.graph.shapes import Shape, Shapes
+
+
+class Layer(NamedTuple):
+    """One operator of a model, as a user is told of it."""
+
+    name: str
+    op: str
+    dtype: str
+    kernel: str
+    reason: str
+    advice: str
+    multiplications: int  # of a matrix product; 0 for other operators
+    is_in_graph: bool
+
+
+class Decision(NamedTuple):
+    backend: Backend
+    policy: Policy
+    call: Call
+    lowering: Lowering
+    # The name and operator of each node that it covers; none for a pattern that was turned down.
+    nodes: Sequence[tuple[str, str]]
+    operands: Sequence[Entry] = ()  # in the graph on which shapes are inferred
+
+    def layers(self) -> list[Layer]:
+        lowering, call = self.lowering, self.call
+        dtype, kernel = lowering.precision, "MXNet"
+        if isinstance(lowering.substitute, Native):
+            kernel = f"mxamp {lowering.substitute.name}"
+        elif dtype != "float32" and (self.backend.is_emulation or lowering.output.dtype != dtype):
+            kernel = "MXNet, float32 on rounded values"
+        work, advice = _multiplications(call), lowering.advice
+        return [
+            Layer(
+                name,
+                op,
+                dtype,
+                kernel,
+                lowering.reason,
+                advice,
+                work * (op == call.op),
+                call.in_graph,
+            )
+            for name, op in self.nodes
+        ]
+
+
+class CastGraph:
+    """A graph with its casts, which serves any shapes for which the rules answer the same."""
+
+    def __init__(
+        self, graph: Graph, decisions: Sequence[Decision], twin: Graph, found: dict[Entry, Shape]
+    ) -> None:
+        self.graph, self.decisions = graph, decisions
+        self._twin, self._entries = twin, twin.used_entries()
+        self._ranks = [len(found.get(entry, ())) for entry in self._entries]
+
+    @cached_property
+    def _symbol(self) -> Symbol:
+        return Graph(self._entries, self._twin.attrs).to_symbol()
+
+    @cached_property
+    def _questions(self) -> list[tuple[int, list[int]]]:
+        """For each decision, a number that it shares with its repeats, and its operands' places."""
+        places = {entry: place for place, entry in enumerate(self._entries)}
+        kinds: dict[object, int] = {}
+        return [
+            (
+                kinds.setdefault((id(x.backend), x.policy, repr(x.call)), len(kinds)),
+                [places[entry] for entry in x.operands],
+            )
+            for x in self.decisions
+        ]
+
+    def decisions_for(self, shapes: Shapes) -> list[Decision] | None:
+        """None if these shapes of the variables call for another graph."""
+        try:
+            inferred = self._symbol.infer_shape_partial(**shapes)[1] or ()
+        except mx.MXNetError:
+            return None
+        found = [shape if shape and min(shape) > 0 else None for shape in inferred]
+        if [len(shape or ()) for shape in found] != self._ranks:
+            return None
+        calls: dict[object, Call] = {}
+        decisions = []
+        for old, (kind, places) in zip(self.decisions, self._questions):
+            key = kind, tuple(map(found.__getitem__, places))
+            if key not in calls:
+                pairs = zip(old.call.operands, key[1])
+                calls[key] = old.call._replace(operands=[x._replace(shape=s) for x, s in pairs])
+                if lower(old.backend, old.policy, calls[key]) != old.lowering:
+                    return None
+            decisions.append(Decision(old.backend, old.policy, calls[key], *old[3:]))
+        return decisions
+
+
+def _multiplications(call: Call) -> int:
+    """Of the forward pass. For the rarer products, such as einsum, it is a lower bound."""
+    shapes = [operand.shape for operand in call.operands if operand.shape]
+    if call.op not in table.LOW or len(shapes) < len(call.operands):
+        return 0
+    first, second = math.prod(shapes[0]), shapes[min(1, len(shapes) - 1)]
+    if call.op.startswith("Convolution"):
+        strides = math.prod(integers(str(call.attrs.get("stride", ""))))
+        return first // shapes[0][1] // strides * math.prod(second)
+    if call.op in ("FullyConnected", "Deconvolution"):
+        return first * (second[0] if call.op == "FullyConnected" else math.prod(second[1:]))
+    if call.op == "RNN":
+        weights = shapes[1 : -2 if call.attrs["mode"] == "lstm" else -1]
+        return first // shapes[0][-1] * sum(map(math.prod, weights))
+    if "interleaved" in call.op:
+        keys = math.prod(second) if call.op.endswith("qk") else first
+        queries = shapes[0][0] if call.op.endswith("qk") else second[1]
+        return keys // (3 if "selfatt" in call.op else 2) * queries
+    is_transposed = is_set(call.attrs, "transpose_b") and len(second) > 1
+    return first * second[-2 if is_transposed else -1]

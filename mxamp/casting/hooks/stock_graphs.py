@@ -1,0 +1,99 @@
+"""Running Gluon's own layers as a graph where a model is not hybridized.
+
+Between single calls a value has to be float32, since Python may look at it. Inside a block that is
+made of stock layers alone, and has no hooks, nobody can look, so its values may stay low. Such a
+block is traced, and traced again whenever anything about it changes. The block is never altered.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from mxamp._mxnet import Block, NDArray, mx
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._mxnet.gluon import TracedBlock, attributes_of, descendants, is_hybridized_or_hooked
+from mxamp._util.runtime import runtime
+from mxamp.casting import scope
+from mxamp.casting.backends import backends_for
+
+_nn = mx.gluon.nn
+_STOCK_MODULES = ("mxnet.gluon.nn.", "mxnet.gluon.model_zoo.")
+# The first two run a user's function. In a graph, the others' gradient is wrong for 1x1 maps.
+_UNFIT = (
+    _nn.Lambda,
+    _nn.HybridLambda,
+    _nn.GlobalMaxPool1D,
+    _nn.GlobalMaxPool2D,
+    _nn.GlobalMaxPool3D,
+)
+# A graph cannot be differentiated twice. Neither can a convolution, so with one nothing is lost.
+_CONVOLUTION = _nn.Conv2D.__base__
+
+
+class _Description(NamedTuple):
+    """All that tracing could have read."""
+
+    objects: list[object]  # compared by identity
+    contents: list[object]  # of the dicts among them
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block]) -> _Description:
+        kinds = dict.fromkeys(map(type, blocks))
+        objects = [mx.is_np_array(), *chain.from_iterable(map(attributes_of, (*kinds, *blocks)))]
+        return cls(objects, [list(each.items()) for each in objects if isinstance(each, dict)])
+
+    def matches(self, other: _Description) -> bool:
+        is_same = len(self.objects) == len(other.objects) and all(
+            map(operator.is_, self.objects, other.objects)
+        )
+        return is_same and self.contents == other.contents
+
+
+class _Traces(weakref.WeakKeyDictionary[Block, tuple[_Description, TracedBlock]]):
+    def close(self) -> None:
+        self.clear()
+
+
+_traces = runtime.process_state(_Traces)
+
+
+def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
+    """The block's result, or None if it has to be called in the ordinary way."""
+    if not (
+        _is_stock(block) and len(args) == 1 and type(args[0]) in (mx.nd.NDArray, mx.np.ndarray)
+    ):
+        return None
+    blocks = list(descendants(block))
+    if not (any(isinstance(x, _CONVOLUTION) for x in blocks) and _is_wanted(args[0])):
+        return None
+    description, known = _Description.of(blocks), _traces.get(block)
+    if known is None or not description.matches(known[0]):
+        if not all(
+            _is_stock(x) and _has_stock_code(x) and not is_hybridized_or_hooked(x) for x in blocks
+        ):
+            return None
+        known = _traces[block] = description, TracedBlock(block)
+    return known[1].run(args[0])
+
+
+def _is_wanted(data: NDArray) -> bool:
+    policy = scope.policy_for_owner()
+    # Exclusions and `diagnose` go by the names that single calls have.
+    if policy is None or policy.dtype == FLOAT32 or scope.thread.tap or scope.current_exclusions():
+        return False
+    backend = backends_for(data.context).of(policy.dtype)
+    return backend.runs_on_cpu and not backend.is_emulation and dtype_of(data) == FLOAT32
+
+
+def _is_stock(block: Block) -> bool:
+    return type(block).__module__.startswith(_STOCK_MODULES) and not isinstance(block, _UNFIT)
+
+
+def _has_stock_code(block: Any) -> bool:
+    methods = (getattr(block, name, block.forward) for name in ("forward", "hybrid_forward"))
+    files = (getattr(getattr(method, "__code__", None), "co_filename", "") for method in methods)
+    return all(file.startswith(mx.gluon.__path__[0]) for file in files)

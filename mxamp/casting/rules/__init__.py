@@ -1,0 +1,75 @@
+"""The table of lowering rules: for a device and an operator, how it runs, and why.
+
+Each module here adds the rules of one family of operators. The graph pass and the imperative hook
+only carry out the answers of `lower`.
+"""
+
+from __future__ import annotations
+
+from mxamp._mxnet.dtypes import FASTEST, FLOAT32, LOW
+from mxamp.casting import table
+from mxamp.casting.backends.emulation import Emulation
+from mxamp.casting.backends.interface import Backend
+from mxamp.casting.lowering import Call, Lowering, ValueType
+from mxamp.casting.policy import Policy
+from mxamp.casting.rules import (  # noqa: F401 (importing a family registers its rules)
+    attention,
+    convolution,
+    deconvolution,
+    defaults,
+    dense,
+    elementwise,
+    gpu,
+    layouts,
+    normalization,
+    products,
+    recurrent,
+)
+from mxamp.casting.rules.float16_sums import product_with_float16_sums
+from mxamp.casting.rules.registry import REPAIRS, RULES
+from mxamp.casting.rules.site import Site, lowered
+
+
+def lower(backend: Backend, policy: Policy, call: Call) -> Lowering:
+    if policy.dtype == FASTEST:
+        policy = policy.with_dtype(backend.dtype)
+    is_sparse = any(operand.is_sparse for operand in call.operands)
+    if is_sparse:
+        policy = policy.with_dtype(FLOAT32)
+    if isinstance(backend, Emulation):
+        lowering = emulated(_by_rules(Site(backend.device, policy, call)), call)
+    else:
+        lowering = _by_rules(Site(backend, policy, call))
+    if is_sparse:
+        return lowering._replace(reason="a cast would make its sparse values or gradients dense")
+    return repaired(backend, policy, call, lowering)
+
+
+def repaired(backend: Backend, policy: Policy, call: Call, lowering: Lowering) -> Lowering:
+    """`lowering`, clear of the faults that MXNet's CPU kernels have in any dtype."""
+    repair = REPAIRS.get(call.op) if backend.runs_on_cpu and not lowering.is_native else None
+    return (repair and repair(Site(backend, policy, call), lowering)) or lowering
+
+
+def emulated(lowering: Lowering, call: Call) -> Lowering:
+    """Float32 sums are what a device's kernels form too, but for those that sum in float16."""
+    sums_low = lowering.output.dtype == "float16" and call.op in table.FLOAT16_SUMS
+    # A substitute may narrow its inputs itself, and is not run here.
+    inputs = lowered(lowering.output, call).inputs if lowering.substitute else lowering.inputs
+    return lowering._replace(
+        inputs=[each and emulated_type(each) for each in inputs],
+        output=emulated_type(lowering.output),
+        substitute=product_with_float16_sums if sums_low else None,
+        is_blocked=False,
+    )
+
+
+def emulated_type(value_type: ValueType) -> ValueType:
+    return value_type._replace(emulated=value_type.dtype in LOW)
+
+
+def _by_rules(site: Site) -> Lowering:
+    for rule in RULES.get((site.backend.platform, site.call.op), ()):
+        if lowering := rule(site):
+            return lowering
+    return defaults.by_role(site)

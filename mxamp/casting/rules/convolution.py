@@ -1,0 +1,114 @@
+"""Convolution on a CPU, through MXNet's oneDNN kernels.
+
+The gain comes from values that stay in bfloat16, and in oneDNN's layout of 16-channel blocks, from
+one layer to the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mxamp._mxnet.dtypes import FLOAT32
+from mxamp.casting.backends.interface import Platform
+from mxamp.casting.lowering import Apply, Lowering
+from mxamp.casting.policy import Role
+from mxamp.casting.rules.defaults import PRODUCT
+from mxamp.casting.rules.registry import rule
+from mxamp.casting.rules.site import (
+    BFLOAT16,
+    LARGER_BATCH,
+    NEGLIGIBLE_WORK,
+    REAL,
+    TOO_SMALL,
+    WIDE,
+    Site,
+)
+from mxamp.graph.ir import integers
+
+BLOCK = 16  # channels
+# A layer that is called by itself casts its input and output, which so many multiplications for
+# each of their values pay for.
+_MIN_WORK_FOR_EACH_CAST = 256
+
+
+@rule("Convolution")
+def _convolution(site: Site) -> Lowering | None:
+    if not (site.is_product and site.backend.has_bfloat16):
+        return None
+    data, weight = site.shapes[:2]
+    groups, strides = int(site.attrs.get("num_group", 1)), site.numbers("stride") or [1]
+    filters, channels = weight[0] // groups, weight[1]
+    positions = data[0] * math.prod(data[2:]) // math.prod(strides)
+    work = positions * math.prod(weight)
+    if not site.is_channels_first:
+        return site.faster_in_float32(work, "its channels do not come first", "use layout NCHW")
+    # oneDNN 2.4 gives wrong weight gradients, and no error, for many 3-D shapes and wherever the
+    # input is narrower than the stride.
+    if site.call.training and (len(data) == 5 or data[-1] <= strides[-1] > 1):
+        return site.faster_in_float32(work, "oneDNN's bfloat16 gradient is wrong for this shape")
+    if not (site.backend.rounds or site.reads_bfloat16):
+        if work < NEGLIGIBLE_WORK:
+            return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
+        casts = math.prod(data) + positions * weight[0] + math.prod(weight)
+        if not site.call.in_graph and work < _MIN_WORK_FOR_EACH_CAST * casts:
+            return site.run_in(WIDE, "casts around it would cost more than it gains", "hybridize")
+    real = in_bfloat16(site)._replace(is_blocked=True)
+    is_depthwise = filters == channels == 1
+    if groups % BLOCK == 0 if is_depthwise else filters % BLOCK == channels % BLOCK == 0:
+        return real
+    # What makes other channel counts slow is the BatchNorm after them, which fusion folds away.
+    if site.backend.fuses and len(data) == 4 and (channels > 4 if groups == 1 else is_depthwise):
+        return real
+    # A first layer has a kernel of its own, which takes the channels in pairs.
+    if len(data) == 4 and groups == 1 and filters % BLOCK == 0 and channels <= 4:
+        inputs = [WIDE, WIDE, *real.inputs[2:]]
+        return (
+            real._replace(inputs=inputs, substitute=_with_even_channels) if channels % 2 else real
+        )
+    reason = f"its channels do not fill oneDNN's blocks of {BLOCK}"
+    return site.faster_in_float32(work, reason, f"use channels in multiples of {BLOCK}")
+
+
+@rule("Convolution", "FullyConnected", on=Platform.SAVED)
+def _saved(site: Site) -> Lowering | None:
+    return site.run_in(REAL, PRODUCT) if site.role is Role.LOW and site.is_channels_first else None
+
+
+def in_bfloat16(site: Site) -> Lowering:
+    """For MXNet's Convolution and FullyConnected."""
+    lowering = site.run_in(REAL, PRODUCT)
+    weight = site.operands[1]
+    infers = site.call.train_mode is False or not site.call.training
+    if weight.dtype == BFLOAT16 and not weight.is_computed and infers:
+        return lowering._replace(substitute=_OnCopyOfWeight(site.call.op))
+    return lowering
+
+
+@dataclass(frozen=True)
+class _OnCopyOfWeight:
+    """Inference leaves a weight in oneDNN's layout, where MXNet cannot copy to or from float32."""
+
+    op: str
+
+    def __call__(self, apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        data, weight, *bias = inputs
+        return apply(self.op, data, apply("Cast", weight, dtype=BFLOAT16), *bias, **attrs)
+
+
+def _with_even_channels(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    """The spare channel repeats the first, which needs no shape, and has weights of zero."""
+    data, weight = inputs[:2]
+    shape = (int(attrs["num_filter"]), 1, *integers(str(attrs["kernel"])))
+    pairs = [
+        (data, apply("slice_axis", data, axis=1, begin=0, end=1)),
+        (weight, apply("_zeros", shape=shape, dtype=FLOAT32)),
+    ]
+    padded = [narrowed(apply, apply("Concat", *pair, dim=1, num_args=2)) for pair in pairs]
+    return apply("Convolution", *padded, *inputs[2:], **attrs)
+
+
+def narrowed(apply: Apply, value: Any) -> Any:
+    return apply("amp_cast", value, dtype=BFLOAT16)

@@ -1,0 +1,120 @@
+"""Activations, Dropout, scalings and sums on a CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxamp.casting.backends.interface import Platform
+from mxamp.casting.lowering import Apply, Lowering
+from mxamp.casting.policy import Role
+from mxamp.casting.rules.convolution import narrowed
+from mxamp.casting.rules.defaults import FOLLOWS
+from mxamp.casting.rules.registry import rule
+from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, REAL, WIDE, Site
+from mxamp.graph.ir import integers
+
+SCALINGS = ("_mul_scalar", "_div_scalar", "_npi_multiply_scalar", "_npi_true_divide_scalar")
+_FASTER = "mxamp's float32 kernel is faster than MXNet's"
+
+
+def followed(site: Site) -> Lowering | None:
+    """In bfloat16 on MXNet's oneDNN kernel, if that is what its inputs are in."""
+    if site.role is not Role.FOLLOW or not site.backend.has_bfloat16:
+        return None
+    # By itself an operator would be widened again at once, since Python gets float32.
+    is_fit = site.call.in_graph and site.shapes and len(site.shapes[0]) <= 4
+    if not (is_fit or site.backend.platform is Platform.SAVED):
+        return None
+    is_blocked = any(operand.is_blocked for operand in site.operands)
+    return site.run_in(REAL, FOLLOWS)._replace(is_blocked=is_blocked)
+
+
+@rule("LeakyReLU", alone=True)
+def _gelu(site: Site) -> Lowering | None:
+    if site.attrs.get("act_type") != "gelu" or site.operands[0].is_blocked:
+        return None
+    return _as_it_comes(site, "activation", function="gelu")
+
+
+@rule("Activation", "LeakyReLU", "elemwise_add")
+@rule("Activation", "LeakyReLU", "elemwise_add", on=Platform.SAVED)
+def _on_onednn(site: Site) -> Lowering | None:
+    kinds = ("relu", "sigmoid", "tanh", "leaky", "gelu")
+    return followed(site) if site.attrs.get("act_type", "leaky") in kinds else None
+
+
+@rule("relu", "_npx_relu")
+def _relu(site: Site) -> Lowering | None:
+    """oneDNN's ReLU turns NaN into 0, which this operator does not do in float32."""
+    if site.role is Role.FOLLOW and site.reads_bfloat16 and site.can_be_native():
+        return site.native("activation", REAL, FOLLOWS, function="relu")
+    lowering = followed(site) if site.call.op == "relu" else None
+    return lowering and lowering._replace(inputs=[WIDE], substitute=_relu_in_float32)
+
+
+def _relu_in_float32(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    return narrowed(apply, apply("relu", *inputs))
+
+
+@rule(*SCALINGS, "_contrib_div_sqrt_dim")
+def _scaling(site: Site) -> Lowering | None:
+    """A query on its way to the scores."""
+    if not (site.reads_bfloat16 and site.call.feeds_products and site.can_be_native()):
+        return None
+    if site.call.op in SCALINGS:
+        scale = scale_of(site.call.op, site.attrs)
+    else:
+        scale = 1 / math.sqrt(site.shapes[0][-1])
+    return site.native("activation", REAL, FOLLOWS, function="scale", scale=scale)
+
+
+def scale_of(op: str, attrs: Mapping[str, Any]) -> float:
+    scalar = float(attrs["scalar"])
+    if "div" not in op:
+        return scalar
+    return 1 / scalar if scalar else math.copysign(math.inf, scalar)
+
+
+@rule("Dropout", alone=True)
+def _dropout(site: Site) -> Lowering | None:
+    rate = dropout_rate(site, site.attrs)
+    if rate == 0 and site.reads_bfloat16 and site.role and site.can_be_native():
+        return site.native("activation", REAL, FOLLOWS, function="scale", scale=1.0)
+    return _as_it_comes(site, "dropout", p=rate) if rate else None
+
+
+def dropout_rate(site: Site, attrs: Mapping[str, Any]) -> float | None:
+    """The share that a Dropout with these attributes drops, or None if ours cannot stand in."""
+    rate = float(attrs.get("p", 0.5))
+    drops = attrs.get("mode") == "always" or site.call.train_mode
+    if rate == 0 or drops is False:
+        return 0.0
+    # In float32, a smaller rate keeps everything.
+    return rate if drops and 1e-6 < rate < 1 and not integers(str(attrs.get("axes"))) else None
+
+
+@rule("broadcast_add", "elemwise_add", "_npi_add")
+def _add(site: Site) -> Lowering | None:
+    """The sum is float32, so that a residual stream does not gather a rounding in each layer."""
+    if not site.call.in_graph or not site.can_be_native():
+        return None
+    order = sorted((0, 1), key=lambda i: (-site.operands[i].size, -len(site.shapes[i])))
+    if site.call.keeps_order and order != [0, 1]:
+        return None
+    whole, part = (site.shapes[i] for i in order)
+    fits = len(part) <= len(whole) and all(p in (1, w) for p, w in zip(part[::-1], whole[::-1]))
+    is_large = math.prod(whole) >= 8 * MIN_VALUES and not any(x.is_blocked for x in site.operands)
+    # MXNet adds float32 arrays of one shape quickly, and keeps neither for the backward pass.
+    gains = part != whole or any(operand.dtype == BFLOAT16 for operand in site.operands)
+    return site.native("add", WIDE, _FASTER, order) if fits and is_large and gains else None
+
+
+def _as_it_comes(site: Site, name: str, **settings: Any) -> Lowering | None:
+    if not site.can_be_native():
+        return None
+    if site.reads_bfloat16 and site.role:
+        return site.native(name, REAL, FOLLOWS, **settings)
+    is_large = site.operands[0].size >= MIN_VALUES
+    return site.native(name, WIDE, _FASTER, **settings) if is_large else None

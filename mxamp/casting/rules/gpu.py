@@ -1,0 +1,40 @@
+"""Where a GPU keeps float32. Each exception here is read from the operator's CUDA source."""
+
+from __future__ import annotations
+
+from mxamp.casting.backends.interface import Platform
+from mxamp.casting.lowering import Lowering
+from mxamp.casting.rules.registry import rule
+from mxamp.casting.rules.site import WIDE, Site
+
+
+@rule(
+    *("_linalg_gemm", "_linalg_gemm2", "Crop", "LRN"),
+    *("BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU"),
+    on=Platform.GPU,
+)
+def _without_float16(site: Site) -> Lowering | None:
+    return site.role and site.run_in(WIDE, "MXNet has no float16 kernel for it")
+
+
+@rule("Convolution", "Convolution_v1", "Deconvolution", on=Platform.GPU)
+def _convolution(site: Site) -> Lowering | None:
+    is_safe = _uses_cudnn(site) and site.call.op != "Convolution_v1"
+    if site.role and site.call.training and not is_safe:  # see convolution-inl.h
+        return site.run_in(WIDE, "without cuDNN its gradients would be summed in float16")
+    return None
+
+
+@rule("BatchNorm", on=Platform.GPU)
+def _batch_norm(site: Site) -> Lowering | None:
+    if (
+        site.role
+        and site.call.training
+        and not (_uses_cudnn(site) or site.flag("use_global_stats"))
+    ):
+        return site.run_in(WIDE, "without cuDNN its squares would overflow float16 at 256")
+    return None
+
+
+def _uses_cudnn(site: Site) -> bool:
+    return site.backend.has_cudnn and not site.flag("cudnn_off")

@@ -1,0 +1,45 @@
+"""BatchNorm and LayerNorm on a CPU."""
+
+from __future__ import annotations
+
+from mxamp.casting.backends.interface import Platform
+from mxamp.casting.lowering import Lowering
+from mxamp.casting.rules.elementwise import dropout_rate, followed
+from mxamp.casting.rules.layouts import fills_blocks
+from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.casting.rules.site import MIN_VALUES, WIDE, Site
+from mxamp.graph.ir import Node
+
+
+@rule("BatchNorm")
+@rule("BatchNorm", on=Platform.SAVED)
+def _batch_norm(site: Site) -> Lowering | None:
+    return followed(site) if int(site.attrs.get("axis", 1)) == 1 and fills_blocks(site) else None
+
+
+@rule("LayerNorm", alone=True)
+def _layer_norm(site: Site) -> Lowering | None:
+    if not site.can_be_native() or not site.is_last_axis("axis") or site.flag("output_mean_var"):
+        return None
+    rate = dropout_rate(site, site.attrs["dropout"]) if "dropout" in site.attrs else 0.0
+    fits = all(shape == site.shapes[0] for shape in site.shapes[3:])
+    if rate is None or not fits or site.operands[0].size < MIN_VALUES // 8:
+        return None
+    reason = "it computes in float32, where mxamp's kernel is faster than MXNet's"
+    return site.native("layer_norm", WIDE, reason, eps=float(site.attrs.get("eps", 1e-5)), p=rate)
+
+
+@pattern("LayerNorm")
+def _after_residual(node: Node, absorb: Surroundings) -> Match | None:
+    """LayerNorm(x + dropout(branch)), the end of each half of a transformer's layer."""
+    total = absorb(node.inputs[0], "elemwise_add", "broadcast_add", "_npi_add")
+    if total is None:
+        return None
+    for data, branch in (total.inputs, total.inputs[::-1]):
+        if dropout := absorb(branch, "Dropout"):
+            inputs = [data, *node.inputs[1:], dropout.inputs[0]]
+            return Match(
+                node.op, {**node.attrs, "dropout": dropout.attrs}, inputs, [total, dropout], True
+            )
+    data, branch = total.inputs
+    return Match(node.op, node.attrs, [data, *node.inputs[1:], branch], [total], reorders=True)
