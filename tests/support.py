@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import mxamp
+from mxamp.kernels import cpu_choice
 
 import mxnet as mx
 import numpy as np
@@ -17,6 +18,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 LOW = ["float16", "bfloat16"]
+_MISSING = cpu_choice()[0].operators.missing_products
+needs_operators = pytest.mark.skipif(bool(_MISSING), reason=str(_MISSING))
 
 
 def mx_dtype(name):

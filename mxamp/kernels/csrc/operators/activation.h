@@ -1,5 +1,5 @@
-// A function of each value: (data). `function` is "gelu", "relu", "sigmoid", "tanh", or "scale",
-// which multiplies by `scale`. Unlike oneDNN's ReLU, this one lets a NaN through.
+// A function of each value: (data). `function` is "gelu", "relu", or "scale", which multiplies by
+// `scale`. Unlike oneDNN's ReLU, this one lets a NaN through.
 struct Op : Operator {
   explicit Op(const Attributes& attrs) : function(attrs.text("function")), scale(attrs.number("scale")) {}
 
@@ -20,7 +20,6 @@ struct Op : Operator {
     });
   }
 
-  // The slope is taken at the input, since near saturation a rounded output would lose it.
   void backward(const Tensors& in, const Tensors&, const Gradients& grads) override {
     if (!grads.of_inputs[0].data) return;
     with_function([&](auto, auto slope) {
@@ -45,11 +44,6 @@ struct Op : Operator {
           MXAMP_OF_X(standard_normal(x).cumulative + x * standard_normal(x).density));
     } else if (function == "relu") {
       use(MXAMP_OF_X(rectified(x)), MXAMP_OF_X(x > 0.f ? 1.f : rectified(x)));
-    } else if (function == "sigmoid") {
-      use(MXAMP_OF_X(sigmoid(x)), MXAMP_OF_X(sigmoid(x) * (1.f - sigmoid(x))));
-    } else if (function == "tanh") {
-      use(MXAMP_OF_X(hyperbolic_tangent(x)),
-          MXAMP_OF_X(1.f - hyperbolic_tangent(x) * hyperbolic_tangent(x)));
     } else {
       require(function == "scale", "there is no such function");
       use(MXAMP_OF_X(x * by), MXAMP_OF_X(by));
