@@ -11,6 +11,7 @@ from typing import Any
 from mxamp._mxnet import Block, NDArray, Parameter, Symbol, mx
 from mxamp._mxnet.arrays import in_current_front_end, same_kind
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches import leaves
 
 import numpy
 
@@ -159,6 +160,7 @@ def attach_gradients(param: Any) -> None:
         with mx.autograd.pause():
             param._grad = [call("zeros_like", array) for array in param._data]
         mx.autograd.mark_variables(param._data, param._grad, param.grad_req)
+        leaves.note_parameter_change()
 
 
 def forget_kvstore_copy(param: Any) -> None:

@@ -26,8 +26,12 @@ _UNTIL_CLOSED = object()  # a holder
 class Patch:
     """Describes attributes to replace. The runtime replaces them while anything holds the patch."""
 
-    def __init__(self, replacements: Callable[[], Iterable[Replacement]]) -> None:
-        self.replacements = replacements
+    def __init__(
+        self,
+        replacements: Callable[[], Iterable[Replacement]],
+        after_removal: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.replacements, self.after_removal = replacements, after_removal
 
 
 @dataclass
@@ -137,6 +141,7 @@ class Runtime:
                     delattr(owner, name)
                 else:
                     setattr(owner, name, original)
+            patch.after_removal()
             for other in reversed(self._beneath.get(patch, ())):
                 self.release(other, patch)
 

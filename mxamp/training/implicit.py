@@ -40,11 +40,8 @@ def wrap_everything() -> None:
             _wrap_trainer(each)
         elif isinstance(each, _MODULES) and each.binded and not any(each is x for x in buckets):
             _wrap_module(each)
-    for patch in (_AUTOMATIC, leaves.PATCH):
-        runtime.hold(patch)
-    for each in alive:
-        if isinstance(each, mx.nd.NDArray):
-            leaves.adopt(each)
+    runtime.hold(_AUTOMATIC)
+    leaves.adopt(alive)
 
 
 def _wrap_trainer(trainer: Trainer) -> None:

@@ -29,6 +29,7 @@ from mxamp.training import advice, reduction
 from mxamp.training.overrides import tracked_updates
 from mxamp.training.states import module_states
 from mxamp.training.step.backward import Mark, Pass, run_passes
+from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Entry, Gradient, Gradients, Mask
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.statistics import is_statistic
@@ -181,7 +182,7 @@ class _AmpModule(Mixin, _Module):
             for executor in execs if next(attempts) else ():
                 executor.forward(is_train=True)  # the last backward pass overwrote its values
             pairs = zip(cast(Sequence[NDArray], given or ()), is_loss)
-            heads = [g if own else scaled(g, scale, dtype_of(g)) for g, own in pairs]
+            heads = [g if own else scaled(g, scale / _held(g), dtype_of(g)) for g, own in pairs]
             with loss_layers.scaled_by(scale, buffers):
                 plain(heads if given else None)
             self._input_scale = scale
@@ -228,6 +229,12 @@ class _AmpModule(Mixin, _Module):
             layers = executors.self_driven_layers(graph)
             module.mxamp_loss_outputs = [head.node in layers for head in graph.heads]
         return list(module.mxamp_loss_outputs)
+
+
+def _held(gradient: NDArray) -> float:
+    """The scale in a head gradient that comes from a scaled pass of Gluon's."""
+    carried = follower.start_of(None, gradient, is_marked=False)
+    return carried.factor if carried else 1.0
 
 
 class _Flags:

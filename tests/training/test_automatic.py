@@ -256,11 +256,37 @@ def drives_a_module(bucketing, factor):
     return [*results, [values_of(module.get_params()[0]["a_weight"]) - before]]
 
 
+def drops_many_leaves(hybrid, factor):
+    net, total = mlp(hybrid is True), 0
+    with autograd.record():
+        for _ in range(40):
+            x = data()
+            x.attach_grad()
+            kept, total = x.grad, total + net(x).square() * factor
+    del x
+    total.backward()
+    return [gradients(net), [values_of(kept)]]
+
+
+def carries_its_state_without_detach(hybrid, factor):
+    net = gluon.rnn.GRU(5, input_size=3)
+    net.initialize(mx.init.Xavier())
+    net.hybridize(bool(hybrid))
+    trainer, state, moves = sgd(net, factor), net.begin_state(batch_size=2), []
+    for _ in range(3):
+        with autograd.record():
+            out, state = net(data(4, 2, 3), state)
+            loss = (out - 1).square().mean() * factor
+        loss.backward()
+        moves.append(stepped(net, trainer))
+    return moves
+
+
 PROGRAMS = [
     *(reads_gradients, asks_for_gradients, has_no_trainer, clips_by_itself, trains_a_gan),
     *(accumulates_on_two_devices, keeps_statistics, is_recurrent, has_sparse_gradients),
     *(has_its_own_backward_code, has_a_trainer_subclass_and_threads, uses_numpy_mode),
-    drives_a_module,
+    *(drives_a_module, drops_many_leaves, carries_its_state_without_detach),
 ]
 
 

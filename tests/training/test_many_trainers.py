@@ -5,6 +5,7 @@ import sys
 
 import mxamp
 
+from mxnet import autograd, nd
 from support import backward, parameter, trainer_for
 
 
@@ -16,12 +17,12 @@ def built_and_stepped():
     return trainer
 
 
-def calls_made():
+def calls_made(work=built_and_stepped):
     events = []
     gc.collect()  # the finalizers of other objects would be counted
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:
-        built_and_stepped()
+        work()
     finally:
         sys.setprofile(None)
     return events.count("call") + events.count("c_call")
@@ -32,3 +33,24 @@ def test_building_and_stepping_makes_no_more_calls_beside_120_other_trainers():
     beside_few = calls_made()
     others += [built_and_stepped() for _ in range(100)]
     assert 100 < calls_made() < beside_few + 50
+
+
+def test_a_fresh_leaf_in_each_step_makes_no_more_calls_either():
+    mxamp.init(auto=True)
+    weight = parameter(1)
+    trainer = trainer_for(weight)
+
+    def step():
+        x = nd.ones(1)
+        x.attach_grad()
+        with autograd.record():
+            (weight.data() * x).backward()
+        trainer.step(1)
+
+    def calls_of_a_later_step():
+        step()
+        return calls_made(step)
+
+    alone = calls_of_a_later_step()
+    others = [built_and_stepped() for _ in range(100)]
+    assert others and 100 < calls_of_a_later_step() < alone + 100

@@ -86,8 +86,47 @@ class Program(RuleBasedStateMachine):
         elif way != "inside" or scaled_by is None:
             autograd.backward(heads)
         for (i, device), slope in chosen.items():
-            self.gradients[i, device] = slope + (self.gradients[i, device] if self.adds[i] else 0)
-            self.fresh[i, device] = True
+            self.written(i, device, slope)
+
+    @rule(
+        first=st.tuples(st.integers(0, 3), st.integers(0, 1), slopes),
+        second=st.integers(0, 3),
+        scaled_by=st.none() | trainers,
+        way=st.sampled_from(["head", "arithmetic", "device", "surrogate", "beside a plain loss"]),
+        steps_between=st.none() | trainers,
+    )
+    def second_pass(self, first, second, scaled_by, way, steps_between):
+        """One pass leaves a slope in the gradient of a leaf, and another starts from that."""
+        (i, device, slope), cut = first, nd.zeros(1)
+        device %= len(self.contexts)
+        ctx = self.contexts[device]
+        cut.attach_grad()
+        with autograd.record():
+            losses = [linear_loss(self.params[i], slope, ctx), cut * 0.5]
+            if scaled_by is not None:
+                with mxamp.scale_loss(losses, self.trainers[scaled_by]) as losses:
+                    pass
+        autograd.backward(losses)
+        self.written(i, device, slope)
+        if steps_between is not None:
+            self.step(steps_between, "nothing", None, False)
+        grad = cut.grad.as_in_context(ctx)
+        with autograd.record():
+            middle = linear_loss(self.params[second], 2, ctx)
+            surrogate = (middle * grad).sum()
+            head, given, slope = {
+                "head": (middle, grad, 1),
+                "arithmetic": (middle, grad * 3 - grad, 2),
+                "device": (middle, grad.copyto(mx.cpu(2)).copyto(ctx), 1),
+                "surrogate": (surrogate, None, 1),
+                "beside a plain loss": (surrogate + middle * 0.25, None, 1.5),
+            }[way]
+        head.backward(given)
+        self.written(second, device, slope)
+
+    def written(self, i, device, slope):
+        self.gradients[i, device] = slope + (self.gradients[i, device] if self.adds[i] else 0)
+        self.fresh[i, device] = True
 
     @staticmethod
     def loss(param, slope, ctx, loss_layer):

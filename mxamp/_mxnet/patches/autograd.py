@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Optional
 
@@ -87,6 +87,17 @@ def has_gradient_array(name: str) -> bool:
 def is_differentiated(array: NDArray) -> bool:
     """Whether a backward pass may want its gradient."""
     return not (recorded_name(array) or "null").startswith("null")
+
+
+def has_derivative(array: NDArray) -> bool:
+    """Whether it is a leaf with a gradient, or the result of a recorded operator."""
+    return (recorded_name(array) or "").startswith(("var", "node"))
+
+
+def recorded_operators(heads: Iterable[NDArray]) -> set[str]:
+    """The `recorded_name` of every result that `heads` were computed from."""
+    graphs = (_recorded_symbol(head.handle).get_internals() for head in heads)
+    return set(re.findall(r"node_\d+", " ".join(x for each in graphs for x in each.list_outputs())))
 
 
 def _recorded_symbol(handle: Any) -> Any:

@@ -2,11 +2,13 @@
 
 A scaled loss has the value of the loss times the scale, but the derivative of the loss itself. It
 carries a mark, and a pass that starts from a marked loss gets the scale as its head gradient. So a
-whole pass has one known scale, whatever was added to the loss, and a pass without a mark has 1.
+whole pass has one known scale, whatever was added to the loss. A pass that starts from a scaled
+gradient has that gradient's scale (see carried.py), and any other has 1.
 """
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,11 +22,14 @@ from mxamp._mxnet.arrays import as_nd, dense, scaled
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches import autograd, leaves
+from mxamp._mxnet.storage import storage_of
 from mxamp._util.runtime import runtime
 from mxamp._util.signals import signals_deferred
 from mxamp.casting import loss_layers, scope
 from mxamp.casting.control import keep_hooks
 from mxamp.training import advice
+from mxamp.training.step.carried import follower
+from mxamp.training.step.carried_rules import Carried
 from mxamp.training.step.gradients import Gradient
 from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper
@@ -46,6 +51,7 @@ class Pass(NamedTuple):
     gradients: list[Gradient]
     marks: list[Mark]
     losses: Sequence[NDArray] = ()  # that the step has to check, besides those of the marks
+    unowned: Collection[str] = ()  # the names of the leaves whose gradients no Stepper has
 
     @property
     def mark(self) -> Mark | None:
@@ -56,6 +62,14 @@ class Pass(NamedTuple):
     def scale(self) -> float:
         return self.mark.group.scale if self.mark else 1.0
 
+    @property
+    def carried(self) -> Carried | None:
+        """By the gradients that it leaves to the program."""
+        mark = self.mark
+        if mark is None or mark.is_unscaled_by_caller or self.scale == 1:
+            return None
+        return Carried(self.scale, mark.group)
+
 
 @dataclass
 class _Known:
@@ -63,7 +77,7 @@ class _Known:
 
     marks: OrderedDict[str, Mark] = field(default_factory=OrderedDict)
     gradients: WeakValueDictionary[str, Gradient] = field(default_factory=WeakValueDictionary)
-    unowned: set[str] = field(default_factory=set)  # of the last pass that had any
+    parameter_changes: int | None = None  # as of the last time that all Steppers were asked
     steppers: WeakSet[Stepper] = field(default_factory=WeakSet)
 
     def close(self) -> None:
@@ -81,6 +95,7 @@ def watch(stepper: Stepper) -> None:
     with runtime.lock:
         runtime.hold(autograd.PATCH)
         _known.steppers.add(stepper)
+        _known.parameter_changes = None
 
 
 def watch_while_alive(owner: object) -> Callable[[], object]:
@@ -105,6 +120,7 @@ def gradient_of(weight: NDArray, array: NDArray, accumulates: bool, owner: Stepp
     with runtime.lock:
         gradient = Gradient(array, accumulates)
         gradient = gradient if name is None else _known.gradients.setdefault(name, gradient)
+        follower.gradients[storage_of(gradient.array)] = gradient
     others = (ref for ref in gradient.owners if ref() not in (None, owner))
     gradient.owners = [*others, weakref.ref(owner)]
     return gradient
@@ -114,6 +130,7 @@ def marked(loss: NDArray, mark: Mark, factor: float) -> NDArray:
     """`loss * factor`, widened first, since in float16 the product would overflow."""
     keep_hooks()
     advice.note_loss_scale()
+    carried = follower.of(loss)
     with mx.autograd.record(train_mode=mx.autograd.is_training()):
         if dtype_of(loss) not in (FLOAT32, "float64"):
             loss = call("Cast", loss, dtype=FLOAT32)
@@ -121,6 +138,8 @@ def marked(loss: NDArray, mark: Mark, factor: float) -> NDArray:
         carrier = call("_full", shape=shape, value=factor, ctx=loss.context, dtype=dtype)
         product = call("broadcast_mul", loss, carrier)
         result = call("_contrib_gradientmultiplier", product, scalar=1 / factor)
+    if carried and not carried.doubt:  # a surrogate loss, which holds a scale already
+        follower.note(result, carried)
     if name := autograd.recorded_name(carrier):
         with runtime.lock:
             _known.marks[name] = mark
@@ -165,43 +184,75 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
 def on_backward(backward: autograd.Backward) -> None:
     names = set().union(*backward.inputs)
     buffers = loss_layers.take_scale_buffers(names, is_last_pass=not backward.retains_graph)
+    starts = [
+        follower.start_of(head, given, is_marked=not _known.marks.keys().isdisjoint(inputs))
+        if follower.is_following
+        else None
+        for head, given, inputs in zip(backward.heads, backward.head_gradients, backward.inputs)
+    ]
+
+    def pass_over(part: set[str], heads: list[int]) -> Pass:
+        handed_on = [Mark(start.group, []) for i in heads if (start := starts[i])]
+        return _pass_over(part, handed_on, backward.writes_gradients)
+
     parts = _independent_parts([names.intersection(each) for each in backward.inputs])
-    passes = [_pass_over(part, backward.writes_gradients) for part, _ in parts]
+    passes = [pass_over(*part) for part in parts]
     if buffers and len({each.scale for each in passes}) > 1:  # loss layers all read one scale
         parts = [(names, list(range(len(backward.heads))))]
-        passes = [_pass_over(names, backward.writes_gradients)]
+        passes = [pass_over(*parts[0])]
+    for each, (_, heads) in zip(passes, parts):
+        _follow(each, [backward.heads[i] for i in heads])
     if any(each.marks for each in passes):
-        _run_marked(backward, passes, [heads for _, heads in parts], buffers)
+        held = [start.factor if start else 1.0 for start in starts]
+        _run_marked(backward, passes, [heads for _, heads in parts], held, buffers)
     else:
-        gradients = [gradient for each in passes for gradient in each.gradients]
-        _run_unmarked(backward, gradients, names, buffers)
+        _run_unmarked(backward, passes, buffers)
     if not backward.retains_graph:
-        leaves.forget_freed()
+        leaves.forget_unused()
         with runtime.lock:
             for name in _known.marks.keys() & names:
                 del _known.marks[name]
 
 
+def _follow(this: Pass, heads: list[NDArray]) -> None:
+    """Note the scale on what the pass hands to the program."""
+    if carried := this.carried:
+        follower.begin_scaled_pass(carried.group)
+    if follower.is_following:
+        follower.note_leaves(filter(None, map(leaves.named, this.unowned)), carried)
+    follower.note_functions(heads, carried)
+
+
 def _run_marked(
-    backward: autograd.Backward, passes: list[Pass], parts: list[list[int]], buffers: list[NDArray]
+    backward: autograd.Backward,
+    passes: list[Pass],
+    parts: list[list[int]],
+    held: list[float],
+    buffers: list[NDArray],
 ) -> None:
+    """`held` is the scale that each head has without help, from a gradient that was handed on."""
     head_gradients = list(backward.head_gradients)
     for each, heads in zip(passes, parts):
         for i in heads:
-            head_gradients[i] = _scaled_head(backward.heads[i], head_gradients[i], each.scale)
+            factor = each.scale / held[i]
+            head_gradients[i] = _scaled_head(backward.heads[i], head_gradients[i], factor)
         for mark in each.marks:
             mark.group.has_run = True
+    # A loss layer ignores its head gradient, but a surrogate beneath it brings a scale along.
+    beneath = min(carried.factor if (carried := follower.of(x)) else 1.0 for x in backward.heads)
 
     def run() -> None:
-        with loss_layers.scaled_by(passes[0].scale, buffers):
-            backward.run(head_gradients, backward.retains_graph)
+        with loss_layers.scaled_by(passes[0].scale / beneath, buffers):
+            returned = backward.run(head_gradients, backward.retains_graph)
+        if len({each.scale for each in passes}) == 1 and not backward.creates_graph:
+            for gradient in returned:
+                follower.note(gradient, passes[0].carried)
 
     run_passes(passes, run)
 
 
-def _run_unmarked(
-    backward: autograd.Backward, gradients: list[Gradient], names: set[str], buffers: list[NDArray]
-) -> None:
+def _run_unmarked(backward: autograd.Backward, passes: list[Pass], buffers: list[NDArray]) -> None:
+    gradients = [gradient for each in passes for gradient in each.gradients]
     heads, steppers = list(zip(backward.heads, backward.head_gradients)), _by_owner(gradients)
 
     def attempt(scale: float, keeps_graph: bool, callers_scale: float = 1.0) -> list[NDArray]:
@@ -211,9 +262,8 @@ def _run_unmarked(
 
     scales = {each: scale for each in steppers if (scale := each.callers_scale()) is not None}
     is_unseen = scope.process.is_automatic and not (scales or backward.creates_graph)
-    # Any array that cannot be found would stay scaled, so then the pass is not.
-    others = _other_gradients(names) if is_unseen and backward.writes_gradients else []
-    if not is_unseen or others is None:
+    others = _other_gradients(passes) if is_unseen else None
+    if others is None:
         run_passes([Pass(gradients, [])], partial(attempt, 1.0, False, max(scales.values() or [1])))
         for stepper, scale in scales.items():
             stepper.note_outside_scale(scale)
@@ -226,15 +276,19 @@ def _run_unmarked(
         autograd.free_record(backward.heads)
 
 
-def _other_gradients(names: set[str]) -> list[NDArray] | None:
-    """Those that no Stepper has."""
-    found = []
-    for name in filter(autograd.has_gradient_array, names):
-        if name not in _known.gradients:
-            if (gradient := leaves.gradient_named(name)) is None:
-                return None
-            found.append(gradient)
-    return found
+def _other_gradients(passes: list[Pass]) -> list[NDArray] | None:
+    """Those that no Stepper has. None if one cannot be found, and so could not be unscaled."""
+    found = [leaves.named(name) for each in passes for name in each.unowned]
+    if all(found):
+        return [leaf.gradient for leaf in found if leaf]
+    if scope.process.has_recorded_float16:
+        warnings.warn(
+            "this backward pass runs without a loss scale, so small gradients may become zero: it "
+            "reaches an array that was given its gradient before mxamp.init. Call init first.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return None
 
 
 def _independent_parts(inputs: list[set[str]]) -> list[tuple[set[str], list[int]]]:
@@ -251,22 +305,22 @@ def _independent_parts(inputs: list[set[str]]) -> list[tuple[set[str], list[int]
     return parts
 
 
-def _pass_over(names: set[str], writes_gradients: bool) -> Pass:
+def _pass_over(names: set[str], handed_on: list[Mark], writes_gradients: bool) -> Pass:
     with runtime.lock:
-        marks = [_known.marks[name] for name in sorted(_known.marks.keys() & names)]
+        marks = [*(_known.marks[name] for name in sorted(_known.marks.keys() & names)), *handed_on]
     if not writes_gradients:
         return Pass([], marks)
     trained = list(filter(autograd.has_gradient_array, names))
     found = list(map(_known.gradients.get, trained))
-    unowned = {name for name, gradient in zip(trained, found) if gradient is None}
-    if not unowned <= _known.unowned:
+    if None in found and _known.parameter_changes != leaves.parameter_changes():
         # They may be a Trainer's parameters that have been initialised or unfrozen since it looked.
         with runtime.lock:
-            steppers = list(_known.steppers)
+            steppers, changes = list(_known.steppers), leaves.parameter_changes()
         for stepper in steppers:
             stepper.gradients()
-        found, _known.unowned = list(map(_known.gradients.get, trained)), unowned
-    return Pass(list(filter(None, found)), marks)
+        found, _known.parameter_changes = list(map(_known.gradients.get, trained)), changes
+    unowned = [name for name, gradient in zip(trained, found) if gradient is None]
+    return Pass(list(filter(None, found)), marks, unowned=unowned)
 
 
 def _by_owner(gradients: Iterable[Gradient]) -> Mapping[Stepper, set[Gradient]]:

@@ -24,6 +24,7 @@ from mxamp._util.runtime import runtime
 from mxamp.errors import AmpError
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
+from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient, Gradients, Mask
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.statistics import Snapshot
@@ -382,6 +383,7 @@ class Stepper:
 
     def _finish(self, state: StepState, result: StepResult) -> None:
         self.gradients().forget()
+        follower.end_step()
         if result.applied and not state.written:
             self.save_statistics()
         if weakref.ref(self) not in all_steppers.recent:
