@@ -21,6 +21,7 @@ from mxamp._mxnet.arrays import converted, empty, is_sparse
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated, recorded_name
+from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import runtime
 from mxamp.casting import table
 from mxamp.errors import AmpError
@@ -109,7 +110,8 @@ def with_true_gradients(run: Callable[[list[NDArray]], Any], inputs: Sequence[ND
         return run(list(inputs))
     result = run([through("broadcast_mul", x) if y else x for x, y in zip(inputs, needs_gradient)])
     if isinstance(result, (list, tuple)):
-        return type(result)(through("broadcast_div", each) for each in result)
+        outputs = [through("broadcast_div", each) for each in result]
+        return type(result)(as_outputs_of_one_operator(outputs))
     return through("broadcast_div", result)
 
 

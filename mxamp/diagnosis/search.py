@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Callable, NamedTuple
 
 from mxamp._util.messages import printable, some
@@ -28,7 +28,8 @@ class Subject(NamedTuple):
     dtype: str
     scale: float
     lowest_scale: float  # that the scaler can come down to
-    fit: Callable[[float], float]  # the largest true gradient -> the scale that should fit it
+    # (the largest gradient at a given scale) -> the scales that may fit, highest first
+    lower_scales: Callable[[Callable[[float], float]], Iterable[float]]
 
 
 class Diagnosis(dict[str, Any]):
@@ -125,12 +126,12 @@ def _extremes(values: Range) -> tuple[float, float]:
 def _lower_scale(subject: Subject, reference: Run) -> float | None:
     if subject.lowest_scale >= subject.scale:
         return None
-    scale = subject.fit(reference.largest_gradient / subject.lowest_scale)
-    while not subject.run(Recorder(subject.dtype), (), scale).is_finite:
+    for scale in subject.lower_scales(lambda _: reference.largest_gradient):
+        if subject.run(Recorder(subject.dtype), (), scale).is_finite:
+            return scale
         if scale <= subject.lowest_scale:
-            return None
-        scale = max(scale / 4, subject.lowest_scale)
-    return scale
+            break
+    return None
 
 
 def _cure(subject: Subject, low: Recorder, wide: Recorder, event: Event | None) -> list[str]:

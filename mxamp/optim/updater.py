@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Callable, NamedTuple
@@ -79,7 +80,7 @@ class MasterUpdater(mx.optimizer.Updater):
     def actions(
         self, index: Sequence[Index], grad: Sequence[NDArray], weight: Sequence[NDArray]
     ) -> list[Action]:
-        """The update of these weights of one device, for an `Agenda`."""
+        """The update of these weights, for an `Agenda`."""
         return [partial(self._updating, tuple(index), grad, weight)] if index else []
 
     def overflowed(self) -> list[Index]:
@@ -118,6 +119,11 @@ class MasterUpdater(mx.optimizer.Updater):
             and (plan.rule, plan.indices) == (rule, indices)
             and all(map(operator.is_, plan.arrays, arrays))
         ):
+            by_device: dict[Context, list[_Item]] = defaultdict(list)
+            for item in map(_Item, indices, grads, weights):
+                by_device[item.weight.context].append(item)
+            if len(by_device) > 1:  # a Module with `group2ctxs` spreads its layers over devices
+                return [partial(self._updating, *zip(*items)) for items in by_device.values()]
             plan = self._plans[ctx] = self._make_plan(rule, indices, grads, weights)
         select_device(self.optimizer, ctx)
         actions: list[Action] = []

@@ -20,13 +20,9 @@ from mxamp.casting.hooks import owners
 from mxamp.diagnosis.recorder import Recorder
 from mxamp.diagnosis.search import Diagnosis, Run, Subject, examine
 from mxamp.scaling.scaler import LossScaler
+from mxamp.scaling.search import probe_scale, scales_to_try
 from mxamp.training.step.backward import Mark, marked
-from mxamp.training.step.fitting import (
-    fitting_scale,
-    gradients_aside,
-    largest_magnitude,
-    probe_scale,
-)
+from mxamp.training.step.measuring import gradients_aside, largest_magnitude
 from mxamp.training.step.step_state import StepGroup
 
 import numpy
@@ -73,14 +69,21 @@ def diagnose(trainer: Trainers, compute_loss: Callable[[], Losses]) -> Diagnosis
     params = [param for each in trainers for param in TrainerParts(each).params]
     stepper = getattr(trainers[0], "mxamp_stepper", None)
     scaler = stepper.scaler if stepper else LossScaler(enabled=False)
+    with control.excluding(repairs_of(trainers)):
+        return diagnose_parameters(params, scaler, compute_loss)
+
+
+def diagnose_parameters(
+    params: Sequence[Parameter], scaler: LossScaler, compute_loss: Callable[[], Losses]
+) -> Diagnosis:
     lowest = probe_scale(scaler) if scaler.dynamic and scaler.enabled else scaler.loss_scale
     policy, dtypes = scope.current_policy(), {name_of(param.dtype) for param in params}
     is_bfloat16 = policy.dtype == "bfloat16" if policy else "bfloat16" in dtypes
-    fit = partial(fitting_scale, scaler, scaler.loss_scale)
+    lower_scales = partial(scales_to_try, scaler, scaler.loss_scale)
     run = partial(_run, params, compute_loss)
-    with control.hooks_held(), control.excluding(repairs_of(trainers)):
+    with control.hooks_held():
         dtype = "bfloat16" if is_bfloat16 else "float16"
-        return examine(Subject(run, dtype, scaler.loss_scale, lowest, fit))
+        return examine(Subject(run, dtype, scaler.loss_scale, lowest, lower_scales))
 
 
 def check_closure(compute_loss: object) -> None:

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Callable, TypeVar, Union, cast
 
 from mxamp._mxnet import Module, NDArray, Trainer, mx
@@ -15,14 +16,16 @@ from mxamp._mxnet.trainers import TrainerParts
 from mxamp.casting.control import excluding
 from mxamp.errors import AmpError
 from mxamp.scaling.schedule import checked
+from mxamp.scaling.search import scales_to_try
 from mxamp.training import advice, diagnosing
 from mxamp.training.diagnosing import Losses, Trainers
 from mxamp.training.step import outcome
 from mxamp.training.step.backward import Mark, marked
-from mxamp.training.step.fitting import fitting_scale, largest_magnitude, probe_scale
+from mxamp.training.step.measuring import largest_magnitude
 from mxamp.training.step.outcome import StepResult
-from mxamp.training.step.statistics import Snapshot
-from mxamp.training.step.step_state import Stage, StepGroup
+from mxamp.training.step.stages import Accumulating, Settled
+from mxamp.training.step.statistics import Snapshot, models
+from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper, open_group
 from mxamp.training.wrapping import fit_default_scaler
 
@@ -191,12 +194,15 @@ def run_step(
         _refuse_earlier_micro_batches(stepper)
         stepper.abandon("run_step()")
         fit_default_scaler(stepper)
-    scaler, snapshots = steppers[0].scaler, [Snapshot() for _ in steppers]
+    scaler, started = steppers[0].scaler, models.clock
     first_scale = scaler.loss_scale
+    lower_scales: Iterator[float] | None = None
+    snapshots = [Snapshot() for _ in steppers]
     for stepper, snapshot in zip(steppers, snapshots):
         snapshot.take(stepper.gradients().statistics)
 
     def restore_statistics() -> None:
+        models.restore_since(started)
         for stepper, snapshot in zip(steppers, snapshots):
             snapshot.restore(stepper.gradients().statistics)
 
@@ -215,12 +221,16 @@ def run_step(
             return result
         restore_statistics()
         if result.reason == "gradient" and scaler.loss_scale < result.loss_scale:
-            if result.loss_scale == first_scale:
-                _fit_scale(trainers, steppers[0], repaired_loss, result.non_finite)
-                restore_statistics()
+            if lower_scales is None:
+                largest_at = partial(_largest_gradient, trainers, repaired_loss, result.non_finite)
+                lower_scales = scales_to_try(
+                    scaler, first_scale, largest_at, steppers[0].any_worker
+                )
+            scaler.loss_scale = next(lower_scales, scaler.loss_scale)
+            restore_statistics()
             continue
         if scaler.loss_scale != first_scale:
-            scaler.loss_scale = first_scale
+            scaler.loss_scale, lower_scales = first_scale, None
         if not (repair and steppers[0].any_worker(diagnosing.repair(trainers, compute_loss))):
             break
         repair = False
@@ -231,28 +241,21 @@ def run_step(
     return result
 
 
-def _fit_scale(
+def _largest_gradient(
     trainers: Sequence[Trainer],
-    stepper: Stepper,
     compute_loss: Callable[[], Losses],
-    overflowed: Collection[str],
-) -> None:
-    scaler, probe = stepper.scaler, probe_scale(stepper.scaler)
-    # Asked for all, since on a CPU a dense layer's bias gets no gradient without its weight.
+    names: Collection[str],
+    scale: float,
+) -> float:
+    # All are asked for, since on a CPU a dense layer's bias gets no gradient without its weight.
     params = [p for each in trainers for p in TrainerParts(each).params]
-    _, gradients = diagnosing.scaled_gradients(compute_loss, params, probe)
-    largest = largest_magnitude(x for name in overflowed for x in gradients.get(name, ())) / probe
-    scaler.loss_scale = fitting_scale(scaler, scaler.loss_scale, largest, stepper.any_worker)
+    _, gradients = diagnosing.scaled_gradients(compute_loss, params, scale)
+    return largest_magnitude(x for name in names for x in gradients.get(name, ()))
 
 
 def _refuse_earlier_micro_batches(stepper: Stepper) -> None:
-    gradients = stepper.gradients()
-    is_open = stepper.stage is Stage.ACCUMULATING and stepper.group is not None
-    if (
-        is_open
-        and gradients.accumulating.any()
-        and gradients.sum_of_squares(gradients.accumulating)
-    ):
+    is_open = isinstance(stepper.stage, (Accumulating, Settled)) and stepper.group is not None
+    if is_open and stepper.gradients().holds_sums():
         raise AmpError(
             "run_step() cannot repeat micro-batches that were accumulated before it. "
             "Call step() for those, or compute all of their losses in compute_loss."

@@ -32,8 +32,8 @@ from mxamp.training.step.backward import Mark, Pass, run_passes
 from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Entry, Gradient, Gradients, Mask
 from mxamp.training.step.outcome import StepResult
-from mxamp.training.step.statistics import is_statistic
-from mxamp.training.step.step_state import Stage
+from mxamp.training.step.stages import Idle
+from mxamp.training.step.statistics import Statistics, is_statistic
 from mxamp.training.step.stepper import Stepper, open_group
 from mxamp.training.step.unseen import UnseenPass
 from mxamp.training.wrapping import check_scaler, fit_to_precision
@@ -163,7 +163,7 @@ class _AmpModule(Mixin, _Module):
             module_states.install(self._parts, {})
 
     def forward(self, data_batch: object, is_train: bool | None = None) -> None:
-        is_first = self.mxamp_stepper.stage in (Stage.IDLE, Stage.FINISHED)
+        is_first = isinstance(self.mxamp_stepper.stage, Idle)
         if is_first and (self.for_training if is_train is None else is_train):
             self.mxamp_stepper.save_statistics()  # on a GPU the forward pass changes them
         super().forward(data_batch, is_train)
@@ -208,7 +208,9 @@ class _AmpModule(Mixin, _Module):
 
     def update(self) -> StepResult | None:
         """Reduce, check, and then update or skip."""
-        if self.mxamp_stepper.stage is Stage.IDLE or not self.optimizer_initialized:
+        stepper = self.mxamp_stepper
+        is_idle = isinstance(stepper.stage, Idle) and not stepper.has_undelivered_result
+        if is_idle or not self.optimizer_initialized:
             raise AmpError("update() needs init_optimizer() and a backward() before it")
         advice.before_step()
         with signals_deferred():
@@ -301,7 +303,8 @@ class _Target:
                 entries.append(Entry(name, index, weights, gradients))
         flags = _Flags(chain(*zip(*(entry.gradients for entry in entries))))
         pairs = zip(group.aux_names, group.aux_arrays)
-        return Gradients(entries, flags, [(n, x) for n, xs in pairs if is_statistic(n) for x in xs])
+        statistics = Statistics((n, x) for n, xs in pairs if is_statistic(n) for x in xs)
+        return Gradients(entries, flags, statistics)
 
     def _gradient(self, key: tuple[str, int], array: NDArray, accumulates: bool) -> Gradient:
         gradient = self._shared.setdefault(key, Gradient(array, accumulates))
@@ -309,9 +312,10 @@ class _Target:
         gradient.owners = [weakref.ref(self._module.mxamp_stepper)]
         return gradient
 
-    def reduction(self) -> list[Action] | None:
-        if self._kvstore is None:
-            return None
+    def sums_gradients(self) -> bool:
+        return self._kvstore is not None
+
+    def reduction(self) -> list[Action]:
         return [
             partial(reduction.summing, self._kvstore, x.name, [g.array for g in x.gradients], -i)
             for i, x in enumerate(self.gradients().entries)

@@ -34,8 +34,8 @@ from mxamp.training.states import saving
 from mxamp.training.step import backward
 from mxamp.training.step.gradients import Entry, Gradients, Mask
 from mxamp.training.step.outcome import StepResult
-from mxamp.training.step.statistics import is_statistic
-from mxamp.training.step.step_state import Stage, StepGroup
+from mxamp.training.step.statistics import Statistics
+from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper
 
 import numpy
@@ -68,7 +68,7 @@ class AmpTrainer(Mixin, _Trainer):
     def update(self, *args: Any, **kwargs: Any) -> StepResult:
         """Check, and then update or skip; `allreduce_grads` comes first."""
         stepper = self.mxamp_stepper
-        is_ready = stepper.is_reduced or stepper.stage is Stage.FINISHED
+        is_ready = stepper.is_reduced or stepper.has_undelivered_result
         if self._target.sums_gradients() and not is_ready:
             raise AmpError("update() was called before allreduce_grads(); call that, or step()")
         with signals_deferred():
@@ -105,7 +105,7 @@ class AmpTrainer(Mixin, _Trainer):
             **state,
             "loss_scaler": stepper.scaler,
             "_scaler_is_default": stepper.scaler_is_default,
-            "_statistics": stepper.statistics,
+            "_statistics": stepper.saved_statistics().before_batch,
             "_gradient_scale": max(scales, default=None),
         }
 
@@ -113,7 +113,8 @@ class AmpTrainer(Mixin, _Trainer):
         state = dict(state)
         stepper = self.start_stepper(state.pop("loss_scaler"))
         stepper.scaler_is_default = state.pop("_scaler_is_default")
-        stepper.statistics, scale = state.pop("_statistics"), state.pop("_gradient_scale", None)
+        stepper.adopt_statistics(state.pop("_statistics"))
+        scale = state.pop("_gradient_scale", None)
         if (progress := state.pop("_progress", None)) and progress.round:  # from release 0.1.0
             scale = 1.0 if progress.unscaled else progress.round.scale
         if scale is not None:
@@ -223,8 +224,7 @@ class _Target:
             if gradients := [backward.gradient_of(*pair, adds, stepper) for pair in pairs]:
                 entries.append(Entry(param.name, index, stored_arrays(param), gradients))
         flags = fresh_flags(list(chain(*zip(*(entry.weights for entry in entries)))))
-        frozen = (p for p in params if p.grad_req == "null" and is_statistic(p.name))
-        return Gradients(entries, flags, [(p.name, x) for p in frozen for x in stored_arrays(p)])
+        return Gradients(entries, flags, Statistics.of(params))
 
     def weight_dtypes(self) -> list[str]:
         return [name_of(param.dtype) for param in TrainerParts(self._trainer).params]
@@ -238,9 +238,7 @@ class _Target:
         parts.prepare_kvstore()
         return parts.kvstore is not None or self._override("_allreduce_grads") is not None
 
-    def reduction(self) -> list[Action] | None:
-        if not self.sums_gradients():
-            return None
+    def reduction(self) -> list[Action]:
         if own := self._override("_allreduce_grads"):
             return [unrepeatable(own, "summing the gradients")]
         kvstore = TrainerParts(self._trainer).kvstore

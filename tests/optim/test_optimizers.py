@@ -209,3 +209,12 @@ def test_devices_stay_equal_under_an_optimizer_whose_calls_differ(name, dtype):
         trainer.step(1)
     first, second = (value(weight, ctx).tolist() for ctx in devices)
     assert first == second != [1, 1]
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_weights_and_gradients_may_be_views_of_one_array(kernel_set):
+    flat = mx.nd.ones((4, 8))
+    updater = MasterUpdater(mx.optimizer.SGD(learning_rate=0.25))
+    updater([0, 1], [flat[2], flat[3]], [flat[0], flat[1]])
+    mx.optimizer.get_updater(mxamp.AdaGrad(0.5))(0, flat[2], flat[0])
+    np.testing.assert_allclose(flat.asnumpy()[:, 0], [0.25, 0.75, 1, 1], rtol=1e-5)

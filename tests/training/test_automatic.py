@@ -315,6 +315,24 @@ def test_bfloat16_needs_no_scale(program, kernel_set):
     assert 1e-4 < max(errors) < 0.03
 
 
+def test_a_functions_outputs_may_be_carried_into_the_next_pass():
+    class Twice(autograd.Function):
+        def forward(self, x):
+            return x * 1, x * 1
+
+        def backward(self, first, second):
+            return first + second
+
+    mxamp.init("bfloat16", auto=True)
+    x, carried = nd.array([2]), nd.array([3])
+    x.attach_grad()
+    for expected in (3, 6):
+        with autograd.record():
+            used, carried = Twice()(x * carried)
+        used.backward()
+        assert x.grad.asscalar() == expected
+
+
 def test_what_was_made_before_the_switch_is_served_too(kernel_set):
     net, x = mlp(True), data()
     x.attach_grad()

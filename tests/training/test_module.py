@@ -3,12 +3,13 @@ from pathlib import Path
 
 import mxamp
 from mxamp import LossScaler
+from mxamp.kernels import kernels_for
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import nd, sym
-from support import batch, run_python
+from support import batch, relative_error, run_python
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9}
@@ -257,3 +258,32 @@ def test_devices_stay_equal_under_an_optimizer_that_draws_noise():
     assert step(module).applied  # not `fit`, which levels the devices after each epoch
     for first, second in module._exec_group.param_arrays:
         np.testing.assert_array_equal(first.asnumpy(), second.asnumpy())
+
+
+@pytest.mark.parametrize("auto", [False, True])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "ftml"])
+def test_layers_on_different_devices(optimizer, auto, kernel_set, monkeypatch):
+    def trained(wrap):
+        with mx.AttrScope(ctx_group="first"):
+            hidden = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=4, name="a")
+        with mx.AttrScope(ctx_group="second"):
+            scores = mx.sym.FullyConnected(hidden, num_hidden=2, name="b")
+            symbol = mx.sym.SoftmaxOutput(scores, name="softmax")
+        module = wrap(mx.mod.Module(symbol, group2ctxs={"first": mx.cpu(1), "second": mx.cpu(2)}))
+        mx.random.seed(0)
+        batches = mx.io.NDArrayIter(nd.arange(12).reshape(4, 3) / 12, nd.array([0, 1, 1, 1]), 2)
+        module.fit(batches, num_epoch=2, optimizer=optimizer, initializer=mx.init.Xavier())
+        return [each.asnumpy() for each in module.get_params()[0].values()]
+
+    expected, kernels = trained(lambda module: module), type(kernels_for(mx.cpu()))
+    devices, plain_update = [], kernels.update
+
+    def update(self, rule, tensors):
+        devices.append({tensor.weight.context for tensor in tensors})
+        return plain_update(self, rule, tensors)
+
+    monkeypatch.setattr(kernels, "update", update)
+    mxamp.init(auto=auto)
+    found = trained(lambda x: x if auto else mxamp.init_module(x, mxamp.LossScaler(64)))
+    assert relative_error(found, expected) < 1e-3
+    assert devices == ([] if optimizer == "ftml" else [{mx.cpu(1)}, {mx.cpu(2)}])

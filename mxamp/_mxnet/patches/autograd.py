@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Optional
 
@@ -71,6 +72,12 @@ def recording_notes() -> dict[Any, Any] | None:
     if _thread.noted_in_installation != _hook.installations:  # pauses in between were not seen
         _thread.recording_notes, _thread.noted_in_installation = {}, _hook.installations
     return _thread.recording_notes
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """`autograd.pause()`, which costs four C calls, or nothing if it would change nothing."""
+    is_on = mx.autograd.is_recording() or mx.autograd.is_training()
+    return mx.autograd.pause() if is_on else nullcontext()
 
 
 def recorded_name(array: NDArray) -> str | None:

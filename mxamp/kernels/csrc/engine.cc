@@ -1,6 +1,7 @@
 // Runs the loops over many arrays as single operations of MXNet's dependency engine.
 #include <algorithm>
 #include <memory>
+#include <unordered_set>
 #include <vector>
 
 #include "loops.h"
@@ -30,6 +31,17 @@ Handle handle(int64_t address) { return reinterpret_cast<Handle>(address); }
 
 struct Access {
   std::vector<Handle> reads, writes;
+
+  // Views of one array share an engine variable, and an operation that lists a written variable
+  // twice waits for itself for ever. So this keeps one array of each storage, written if any is.
+  void merge_views() {
+    std::unordered_set<const void*> seen;
+    // An NDArray begins with the pointer to its storage.
+    const auto is_repeat = [&](Handle h) { return !seen.insert(*static_cast<void**>(h)).second; };
+    for (std::vector<Handle>* list : {&writes, &reads}) {
+      list->erase(std::remove_if(list->begin(), list->end(), is_repeat), list->end());
+    }
+  }
 
   bool push(void (*run)(void*, void*), void* job, void (*release)(void*), const char* name) {
     return mxnet.push(run, job, release, kCpu, reads.data(), reads.size(), writes.data(),
@@ -203,7 +215,7 @@ MXAMP_EXPORT const char* mxamp_describe_rule(const char* name, int* n_states) {
   return rule->hyperparameters;
 }
 
-// Queues the update and returns. No array may be written by two entries: the engine would deadlock.
+// Queues the update and returns. No value may be written by two entries, whose threads would race.
 // `states` and `hyperparameters` have a row for each entry, and the array `overflowed` a byte.
 MXAMP_EXPORT int mxamp_update(const char* name, const UpdateEntry* entries, const int64_t* states,
                               const float* hyperparameters, int64_t n, Handle overflowed) {
@@ -219,6 +231,7 @@ MXAMP_EXPORT int mxamp_update(const char* name, const UpdateEntry* entries, cons
     }
   }
   for (int64_t s = 0; s < n * rule->n_states; ++s) access.writes.push_back(handle(states[s]));
+  access.merge_views();
   if (!access.settle(overflowed)) return kMxnetError;
   std::unique_ptr<Update> update(new Update{rule});
   update->hyperparameters.assign(hyperparameters, hyperparameters + n * rule->n_hyperparameters);

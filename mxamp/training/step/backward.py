@@ -31,6 +31,7 @@ from mxamp.training import advice
 from mxamp.training.step.carried import follower
 from mxamp.training.step.carried_rules import Carried
 from mxamp.training.step.gradients import Gradient
+from mxamp.training.step.statistics import models
 from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper
 from mxamp.training.step.unseen import UnseenPass
@@ -96,6 +97,7 @@ def watch(stepper: Stepper) -> None:
         runtime.hold(autograd.PATCH)
         _known.steppers.add(stepper)
         _known.parameter_changes = None
+        models.start()
 
 
 def watch_while_alive(owner: object) -> Callable[[], object]:

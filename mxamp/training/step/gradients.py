@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
 from typing import Any, NamedTuple, Protocol
 
-from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet import Context, NDArray, mx
 from mxamp._mxnet.arrays import as_nd, assign, converted, fill_zeros, is_sparse, scaled
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action
 from mxamp.kernels import kernels_for, scan
+from mxamp.kernels.grouping import joined
 from mxamp.kernels.interface import Scan
-from mxamp.training.step.statistics import Named
+from mxamp.training.step.statistics import Statistics
 
 import numpy
 
@@ -99,9 +101,9 @@ class Entry(NamedTuple):
 class Gradients:
     """Built once, and again only when a parameter is frozen, cast, moved or initialised."""
 
-    def __init__(self, entries: Sequence[Entry], flags: Flags, statistics: Named) -> None:
+    def __init__(self, entries: Sequence[Entry], flags: Flags, statistics: Statistics) -> None:
         """`flags` go by device, then by parameter."""
-        self.entries, self.statistics = list(entries), list(statistics)
+        self.entries, self.statistics = list(entries), statistics
         self.names = [entry.name for entry in entries]
         self.indices = [entry.index for entry in entries]
         self.weights = list(zip(*(entry.weights for entry in entries)))
@@ -115,6 +117,15 @@ class Gradients:
     def fresh(self) -> numpy.ndarray:
         """By device and parameter."""
         return self._flags.read().reshape(self._shape)
+
+    def active(self) -> Mask:
+        """The parameters that have a fresh gradient on any device."""
+        fresh = self.fresh()
+        return fresh[0] if len(fresh) == 1 else numpy.asarray(fresh.any(axis=0))
+
+    def holds_sums(self) -> bool:
+        """Whether any accumulating gradient is not zero. It waits."""
+        return bool(self.accumulating.any() and self.sum_of_squares(self.accumulating))
 
     def set_fresh(self, fresh: numpy.ndarray | bool) -> None:
         self._flags.write(self._spread(fresh))
@@ -140,11 +151,12 @@ class Gradients:
     def flagged(self) -> Mask:
         """The parameters whose gradient a pass left not finite, whatever it holds now."""
         found = numpy.zeros(len(self.entries), bool)
-        for device in zip(*(entry.gradients for entry in self.entries)):
-            flags = {i: x.finite_flag for i, x in enumerate(device) if x.finite_flag is not None}
-            if flags:
-                joined = call("Concat", *flags.values(), dim=0, num_args=len(flags))
-                found[list(flags)] |= joined.asnumpy() == 0
+        by_device: dict[Context, list[tuple[int, NDArray]]] = defaultdict(list)
+        for i, gradient in enumerate(self.all):
+            if (flag := gradient.finite_flag) is not None:
+                by_device[flag.context].append((i % len(found), flag))
+        for positions, flags in (zip(*pairs) for pairs in by_device.values()):
+            found[list(compress(positions, joined(flags).asnumpy() == 0))] = True
         return found
 
     def sum_of_squares(self, mask: Mask) -> float:
@@ -158,7 +170,9 @@ class Gradients:
                 fill_zeros(gradient.array)
 
     def _spread(self, mask: numpy.ndarray | bool) -> list[bool]:
-        return list(numpy.broadcast_to(mask, self._shape).ravel().tolist())
+        """Repeat a single flag, or one for each parameter, until each gradient has one."""
+        flags = [mask] if isinstance(mask, bool) else mask.ravel().tolist()
+        return flags * (len(self.all) // len(flags)) if flags else []
 
     def _scan_of(self, mask: Mask) -> Scan:
         if self._scan is None or self._scan[0] != mask.tobytes():

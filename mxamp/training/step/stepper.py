@@ -9,15 +9,16 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from typing import Callable, Protocol
 
-from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches.autograd import unrecorded
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.messages import some
 from mxamp._util.runtime import runtime
@@ -27,8 +28,25 @@ from mxamp.training.step import outcome
 from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient, Gradients, Mask
 from mxamp.training.step.outcome import StepResult
-from mxamp.training.step.statistics import Snapshot
-from mxamp.training.step.step_state import Finding, Losses, Stage, StepGroup, StepState
+from mxamp.training.step.stages import (
+    Accumulating,
+    Checked,
+    Idle,
+    Inspection,
+    OutsideScale,
+    Passes,
+    Seal,
+    Sealed,
+    Settled,
+    Stage,
+    Updating,
+    gradient_factor,
+    passes_of,
+    seal_of,
+    stored_scale,
+)
+from mxamp.training.step.statistics import Saved, Snapshot, models
+from mxamp.training.step.step_state import Losses, StepGroup
 
 import numpy
 
@@ -58,8 +76,11 @@ class Target(Protocol):
     def callers_scale(self) -> float | None:
         """The scale that the caller has put into both the loss and `rescale_grad`, if any."""
 
-    def reduction(self) -> list[Action] | None:
-        """The sum over devices and workers; None if there is nothing to sum."""
+    def sums_gradients(self) -> bool:
+        """Whether there are several devices or workers, or a subclass has a sum of its own."""
+
+    def reduction(self) -> list[Action]:
+        """That sum."""
 
     def any_worker(self, flags: numpy.ndarray) -> numpy.ndarray | None:
         """Each flag, raised if any worker raised it; None without other workers."""
@@ -74,32 +95,32 @@ class Target(Protocol):
 class Stepper:
     def __init__(self, target: Target, scaler: LossScaler) -> None:
         self.scaler, self.scaler_is_default = scaler, True
-        self.statistics = Snapshot()
-        self.statistics_before_pass = Snapshot()  # for repeating a backward pass
         self.has_warned_of_underflow = False
         self.observers: list[Observer] = []
         self.is_implicit = False  # nobody called `init_trainer` for it
         self.repaired: list[str] = []  # the layers that `run_step` has moved to float32
         self.skips = outcome.RecentSkips()
-        self._target, self._state = target, StepState()
-        self._undelivered: list[StepResult] = []
-
-    @property
-    def stage(self) -> Stage:
-        return Stage.FINISHED if self._undelivered else self._state.stage
+        # Each change is one assignment, so an exception leaves either the old stage or the new one.
+        self.stage: Stage = Idle([])
+        self._target, self._saved = target, Saved()
 
     @property
     def group(self) -> StepGroup | None:
-        return self._state.group
+        return passes.group if (passes := passes_of(self.stage)) else None
 
     @property
     def is_reduced(self) -> bool:
-        return self._state.is_reduced
+        return (seal := seal_of(self.stage)) is not None and seal.is_reduced
+
+    @property
+    def has_undelivered_result(self) -> bool:
+        """The last step was done, but an exception kept its caller from hearing so."""
+        return isinstance(self.stage, Idle) and bool(self.stage.undelivered)
 
     @property
     def needs_to_see_passes(self) -> bool:
         """Whether a backward pass that it was not told of could make its next step wrong."""
-        if self.stage not in (Stage.IDLE, Stage.FINISHED):
+        if not isinstance(self.stage, Idle):
             return True
         sums = (each for each in self.gradients().all if each.accumulates)
         return any(each.scale != 1 or dtype_of(each.array) in LOW for each in sums)
@@ -113,168 +134,148 @@ class Stepper:
     def callers_scale(self) -> float | None:
         return self._target.callers_scale()
 
+    def saved_statistics(self) -> Saved:
+        self._saved.statistics = self.gradients().statistics
+        return self._saved
+
+    def adopt_statistics(self, last_good: Snapshot) -> None:
+        self._saved.before_batch = last_good
+
     def save_statistics(self) -> None:
-        self.statistics.take(self.gradients().statistics)
+        saved = self.saved_statistics()
+        if saved.statistics.arrays and not models.cover(saved.statistics):
+            saved.before_batch.take(saved.statistics)
 
     # Accumulating.
 
     def reopen(self, caller: str) -> None:
         """More gradients are coming. If those here are final, their step was abandoned."""
-        state = self._state
-        if state.is_updating and state.agenda.has_begun:
-            self._run(state.agenda)
+        stage = self.stage
+        if isinstance(stage, Updating) and stage.agenda.has_begun:
+            self._run(stage.agenda)
             warnings.warn(
                 "the last step was interrupted and not repeated; it has now been finished, after "
                 "this batch's forward pass. Call step() again after an error in it.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        elif state.stage not in (Stage.IDLE, Stage.ACCUMULATING):
+        elif seal := seal_of(stage):
             gradients = self.gradients()
-            if state.sealed_by is not None:
-                if gradients.accumulating.any() and gradients.sum_of_squares(
-                    gradients.accumulating
-                ):
-                    raise AmpError(
-                        f"{caller} was called after {state.sealed_by} and before step(). With "
-                        f"grad_req='add', call {state.sealed_by} once, after the last micro-batch, "
-                        "and then step(); or drop the batch with zero_grad()."
-                    )
-                gradients.forget()
-            self._state = StepState()
-        self._undelivered = []
+            if gradients.holds_sums():
+                raise AmpError(
+                    f"{caller} was called after {seal.caller} and before step(). With "
+                    f"grad_req='add', call {seal.caller} once, after the last micro-batch, "
+                    "and then step(); or drop the batch with zero_grad()."
+                )
+            gradients.forget()
+        elif isinstance(stage, Settled):
+            self._run(stage.agenda)
+        is_open = isinstance(stage, (Accumulating, Settled))
+        self.stage = Accumulating(self._passes()) if is_open else Idle([])
 
     def abandon(self, caller: str) -> None:
         """Start afresh, at the scaler's present scale."""
         self.reopen(caller)
-        self._state = StepState()
+        self.stage = Idle([])
 
     def join(self, group: StepGroup) -> None:
-        if self._state.group is not group:
+        if self.has_undelivered_result and not self.gradients().fresh().any():
+            return  # the step is being called again only for its result
+        if (passes := self._passes()).group is not group:
             group.members.append(weakref.ref(self))
-            self._state.group = group
+            passes.group = group
 
     def note_pass(
         self, written: set[Gradient], group: StepGroup | None, losses: list[NDArray]
     ) -> None:
         """A backward pass is about to write these gradients. `reopen` comes first."""
-        state = self._state
+        passes = self._passes()
         accumulating = [each for each in written if each.accumulates]
-        if not state.written:
+        if not passes.written:
             self.save_statistics()
-        elif not accumulating and state.written <= written:
-            state.losses = Losses()  # of a batch that was dropped without a step
-        state.losses.add(losses, accumulating)
-        state.written |= written
-        state.scale = None
-        if group is not None and group is not state.group:
-            state.inherited = group
+        elif not accumulating and passes.written <= written:
+            passes.losses = Losses()  # the old ones are of a batch that was dropped without a step
+        passes.losses.add(losses, accumulating)
+        passes.written |= written
+        if group is not None and group is not passes.group:
+            passes.inherited = group
 
     def note_outside_scale(self, scale: float, is_beyond_help: bool = False) -> None:
-        """`is_beyond_help`: the pass overflowed at every scale, so the scaler need not back off."""
-        self._state.outside_scale = scale
-        self._state.is_beyond_help |= is_beyond_help
+        passes = self._passes()
+        was_beyond_help = passes.outside is not None and passes.outside.is_beyond_help
+        passes.outside = OutsideScale(scale, is_beyond_help or was_beyond_help)
 
     # Sealing.
 
     def reduce(self, caller: str) -> None:
         """Sum the gradients over devices and workers, exactly once in a step."""
-        state = self._settled()
-        if state is None or state.is_reduced or (summing := self._target.reduction()) is None:
+        if isinstance(self.stage, (Idle, Accumulating)) and not self._target.sums_gradients():
             return
-        gradients = self.gradients()
-        # A leftover from an earlier step must not enter the sum.
-        is_summed = numpy.array([entry.is_summed for entry in gradients.entries], bool)
-        is_leftover = ~(gradients.fresh() | gradients.accumulating | is_summed)
-        leftover = partial(gradients.zero, is_leftover)
-        scale = _stored_scale(state)
-        agenda = Agenda([leftover, *summing, partial(_note_summed, gradients.all, scale)])
-        state.is_reduced, state.sealed_by, state.agenda = True, caller, agenda
-        self._run(agenda)
+        if isinstance(stage := self._settled(), (Settled, Sealed)):
+            self._reduced(stage, caller)
 
     def unscale(self) -> float:
         """Returns the scale that the gradients had."""
-        state = self._with_new_gradients("unscale()")
-        if state.is_unscaled:
+        stage = self._with_new_gradients("unscale()")
+        seal = _sealed_by(stage, "unscale()")
+        if seal.is_unscaled:
             raise AmpError("unscale() was already called since the last step()")
         gradients = self.gradients()
-        active = gradients.fresh().any(axis=0)
+        active = gradients.active()
         if self.scaler.enabled and not gradients.all_finite(active):
-            state.overflowed = set(compress(gradients.names, gradients.non_finite(active)))
+            names = compress(gradients.names, gradients.non_finite(active))
+            seal = seal._replace(overflowed=frozenset(names))
         # A sum over workers may have filled arrays that no backward pass here wrote.
-        agenda = Agenda(_rescaling(gradients.chosen(active | state.is_reduced), 1.0))
-        state.is_unscaled, state.sealed_by, state.agenda = True, "unscale()", agenda
-        self._run(agenda)
-        return state.scale or 1.0
+        agenda = Agenda(_rescaling(gradients.chosen(active | seal.is_reduced), 1.0))
+        self._seal(stage, seal._replace(is_unscaled=True), agenda)
+        return stage.scale
 
     def squared_norm(self) -> float:
         """Of the true, reduced gradients, as clipped so far."""
-        state = self._with_new_gradients("clip_grad_norm()")
-        self.reduce("clip_grad_norm()")
+        stage = self._with_new_gradients("clip_grad_norm()")
+        if not isinstance(stage, Checked):
+            stage = self._reduced(stage, "clip_grad_norm()")
         gradients = self.gradients()
-        active = gradients.fresh().any(axis=0)
+        active = gradients.active()
         agreed = self._target.any_worker(active)
         squares = gradients.sum_of_squares(active if agreed is None else agreed)
-        return squares * _gradient_factor(state) ** 2
+        return squares * gradient_factor(stage) ** 2
 
     def clip(self, factor: float) -> None:
-        state = self._state
-        state.clip_factor, state.sealed_by = state.clip_factor * factor, "clip_grad_norm()"
+        stage = self._with_new_gradients("clip_grad_norm()")
+        seal = _sealed_by(stage, "clip_grad_norm()")
+        self._seal(stage, seal._replace(clip_factor=seal.clip_factor * factor), Agenda())
 
     # Stepping.
 
     def step(self, ignore_stale: bool = False) -> None:
         """Check, and then update or skip; or finish doing so. `take_result` comes next."""
-        state, gradients = self._state, self.gradients()
-        if not state.is_updating:
-            if self._settled() is None:
+        if not isinstance(stage := self.stage, Updating):
+            if (settled := self._settled()) is None:
                 return
-            state = self._state
-            group = state.group or self._implied_group()
+            group = settled.passes.group or self._implied_group(settled)
             if not ignore_stale and (group.result is None or group.result.applied):
-                _refuse_stale(gradients)
-            if group.result is None:
-                self._decide(group)
+                _refuse_stale(self.gradients())
+            checked = self._checked(settled)
+            result = group.result or self._decide(group, checked)
             self._run(group.agenda)
-            assert group.result and state.finding
-            actions: list[Action] = [partial(self._finish, state, group.result)]
-            if group.result.applied:
-                update = partial(self._update, state, state.finding.active, ignore_stale)
-                actions = [update, partial(self._saturate, state), *actions]
-            state.is_updating, state.agenda = True, Agenda(actions)
-        self._run(state.agenda)
-        self._report(state)
+            stage = self.stage = self._updating(checked, group, result, ignore_stale)
+        self._run(stage.agenda)
+        self._report(stage)
 
     def take_result(self) -> StepResult | None:
-        return self._undelivered.pop() if self._undelivered else None
+        undelivered = self.stage.undelivered if isinstance(self.stage, Idle) else []
+        return undelivered.pop() if undelivered else None
 
     def any_worker(self, flag: bool) -> bool:
         agreed = self._target.any_worker(numpy.array([flag]))
         return flag if agreed is None else bool(agreed[0])
 
-    def examine(self) -> Finding:
-        self.reduce("step()")
-        state, gradients = self._state, self.gradients()
-        if state.finding is not None:
-            return state.finding
-        active = gradients.fresh().any(axis=0)
-        bad = numpy.array([name in state.overflowed for name in gradients.names], bool)
-        if state.outside_scale is not None and self.scaler.enabled:
-            bad |= gradients.flagged() & active
-        if not state.written and state.group is not None:
-            state.losses.add(state.group.last_losses, [])
-        is_checked, loss_is_bad, losses = self.scaler.enabled, False, state.losses.all()
-        if self._target.any_worker(active[:0]) is not None:
-            # Summed gradients are the same everywhere; these are what a worker alone knows.
-            loss_is_bad = is_checked and bool(state.losses.non_finite(zeroed_too=False))
-            flags = self._target.any_worker(numpy.concatenate([active, bad, [loss_is_bad]]))
-            assert flags is not None
-            (active, bad), loss_is_bad, losses = numpy.split(flags[:-1], 2), bool(flags[-1]), []
-        if is_checked and not gradients.all_finite(active, losses):
-            bad = bad | gradients.non_finite(active)
-            loss_is_bad = loss_is_bad or bool(losses and state.losses.non_finite(bad.any()))
-        state.finding = Finding(active, loss_is_bad, list(compress(gradients.names, bad.tolist())))
-        return state.finding
+    def inspect(self) -> Inspection:
+        """For the member of its group that steps first."""
+        stage = self._settled()
+        assert stage is not None
+        return self._checked(stage).inspection
 
     def discard(self) -> None:
         gradients = self.gradients()
@@ -282,39 +283,47 @@ class Stepper:
         gradients.forget()
 
     def restore_statistics(self) -> None:
-        self.statistics.restore_if_spoilt(self.gradients().statistics)
+        saved = self.saved_statistics()
+        saved.before_batch.restore_if_spoilt(saved.statistics)
 
     def _run(self, agenda: Agenda) -> None:
         if agenda:
-            with mx.autograd.pause():
+            with unrecorded():
                 agenda.run()
 
-    def _settled(self) -> StepState | None:
-        """The state, with all gradients at one scale; None if the step is past using them."""
-        state = self._state
-        if state.is_updating:
-            return None
-        self._run(state.agenda)
-        if state.finding is not None:
-            return state
-        gradients = self.gradients()
-        fresh = gradients.fresh()
-        if self._undelivered and not fresh.any():
-            return None
-        self._undelivered = []
-        if state.scale is None:
-            state.scale = self._common_scale(gradients.chosen(fresh))
-        # Checked each time, since another Trainer may have unscaled an array that both have.
-        in_use = gradients.chosen(fresh.any(axis=0) | gradients.accumulating)
-        state.agenda = Agenda(_rescaling(in_use, _stored_scale(state)))
-        self._run(state.agenda)
-        return state
+    def _passes(self) -> Passes:
+        """Those of the step under way, which this begins if there is none."""
+        if (passes := passes_of(self.stage)) is None:
+            self.stage = Accumulating(passes := Passes())
+        return passes
 
-    def _common_scale(self, fresh: list[Gradient]) -> float:
-        state, group = self._state, self._state.group
+    def _settled(self) -> Settled | Sealed | Checked | None:
+        """Bring the gradients to one scale. None if the step is past using them."""
+        stage = self.stage
+        if isinstance(stage, (Checked, Updating)):
+            return stage if isinstance(stage, Checked) else None
+        if isinstance(stage, (Settled, Sealed)):
+            self._run(stage.agenda)
+        gradients = self.gradients()
+        if self.has_undelivered_result and not gradients.fresh().any():
+            return None
+        if isinstance(stage, (Idle, Accumulating)):
+            passes = self._passes()
+            self.stage = stage = Settled(passes, self._common_scale(passes, gradients), Agenda())
+        # Checked each time, since another Trainer may have unscaled an array that both have.
+        scale = stored_scale(stage)
+        if any(each.scale != scale for each in gradients.all):
+            in_use = gradients.chosen(gradients.active() | gradients.accumulating)
+            self.stage = stage = stage._replace(agenda=Agenda(_rescaling(in_use, scale)))
+            self._run(stage.agenda)
+        return stage
+
+    def _common_scale(self, passes: Passes, gradients: Gradients) -> float:
+        group, fresh = passes.group, gradients.chosen(gradients.fresh())
         if unseen := [each for each in fresh if not each.is_current]:
-            # Written by hand, or before the Trainer was wrapped: an open `scale_loss` claims those.
-            _set_scale(unseen, group.scale if group and not state.written else 1.0)
+            # These were written by hand, or before the Trainer was wrapped. If `scale_loss` has
+            # been called and none of its passes was seen, they are taken to be that pass's.
+            _set_scale(unseen, group.scale if group and not passes.written else 1.0)
             if group and group.has_run:
                 self._target.gradients(reread=True)
         scales = {each.scale for each in fresh}
@@ -322,13 +331,35 @@ class Stepper:
             group.scale if group and (group.scale in scales or not scales) else max(scales or [1.0])
         )
 
-    def _with_new_gradients(self, caller: str) -> StepState:
+    def _seal(self, stage: Settled | Sealed | Checked, seal: Seal, agenda: Agenda) -> None:
+        if isinstance(stage, Checked):  # another member of its group has stepped already
+            self._run(agenda)
+            self.stage = stage._replace(seal=seal)
+        else:
+            self.stage = Sealed(stage.passes, stage.scale, agenda, seal)
+            self._run(agenda)
+
+    def _reduced(self, stage: Settled | Sealed, caller: str) -> Settled | Sealed:
+        if self.is_reduced or not self._target.sums_gradients():
+            return stage
+        gradients = self.gradients()
+        # A leftover from an earlier step must not enter the sum.
+        is_summed = numpy.array([entry.is_summed for entry in gradients.entries], bool)
+        is_leftover = ~(gradients.fresh() | gradients.accumulating | is_summed)
+        note_summed = partial(_note_summed, gradients.all, stored_scale(stage))
+        actions = [partial(gradients.zero, is_leftover), *self._target.reduction(), note_summed]
+        seal = _sealed_by(stage, caller)._replace(is_reduced=True)
+        self.stage = sealed = Sealed(stage.passes, stage.scale, Agenda(actions), seal)
+        self._run(sealed.agenda)
+        return sealed
+
+    def _with_new_gradients(self, caller: str) -> Settled | Sealed | Checked:
         gradients = self.gradients()
         self.refuse_callers_scale(caller)
-        is_new = self._state.group or gradients.fresh().any() or not gradients.entries
-        if not is_new or (state := self._settled()) is None:
+        is_new = self.group or gradients.fresh().any() or not gradients.entries
+        if not is_new or (stage := self._settled()) is None:
             raise AmpError(f"{caller} was called before backward(): there are no new gradients")
-        return state
+        return stage
 
     def refuse_callers_scale(self, caller: str) -> None:
         if self.callers_scale() is not None:
@@ -337,81 +368,115 @@ class Stepper:
                 "Use mxamp.scale_loss, or run the script with `mxamp run`."
             )
 
-    def _implied_group(self) -> StepGroup:
+    def _implied_group(self, stage: Settled | Sealed | Checked) -> StepGroup:
         """For a Stepper that was not named to `scale_loss`."""
-        scale, other = self._state.scale or 1.0, self._state.inherited
-        if self._state.outside_scale is not None and scale == 1:
-            group = StepGroup(self._state.outside_scale, self.scaler, is_outside=True)
-        elif other is not None and other.scale == scale:
-            group = StepGroup(scale, other.scaler, is_inherited=True)
+        outside, other = stage.passes.outside, stage.passes.inherited
+        if outside is not None and stage.scale == 1:
+            group = StepGroup(outside.scale, self.scaler, is_outside=True)
+        elif other is not None and other.scale == stage.scale:
+            group = StepGroup(stage.scale, other.scaler, is_inherited=True)
         else:
-            group = StepGroup(scale, self.scaler, is_scaled=False)
+            group = StepGroup(stage.scale, self.scaler, is_scaled=False)
         self.join(group)
         return group
 
-    def _decide(self, group: StepGroup) -> None:
-        members = [each for ref in group.members if (each := ref()) and each.group is group]
-        findings = [member.examine() for member in dict.fromkeys(members)]
-        names = tuple(name for finding in findings for name in finding.non_finite)
-        scale = group.scale if group.is_outside else self._state.scale or 1.0
-        result = outcome.verdict(scale, any(each.loss_is_bad for each in findings), names)
+    def _checked(self, stage: Settled | Sealed | Checked) -> Checked:
+        if isinstance(stage, Checked):
+            return stage
+        stage = self._reduced(stage, "step()")
+        inspection = self._inspection(stage.passes, seal := seal_of(stage))
+        self.stage = checked = Checked(stage.passes, stage.scale, seal, inspection)
+        return checked
+
+    def _inspection(self, passes: Passes, seal: Seal | None) -> Inspection:
+        gradients, is_checked = self.gradients(), self.scaler.enabled
+        active, overflowed = gradients.active(), seal.overflowed if seal else ()
+        bad = numpy.array([name in overflowed for name in gradients.names], bool)
+        if passes.outside is not None and is_checked:
+            bad |= gradients.flagged() & active
+        if not passes.written and passes.group is not None:
+            passes.losses.add(passes.group.last_losses, [])
+        loss_is_bad, losses = False, passes.losses.all()
+        if self._target.any_worker(active[:0]) is not None:
+            # Summed gradients are the same everywhere, but each worker has its own loss and its
+            # own used parameters. All must decide alike, so they share those.
+            loss_is_bad = is_checked and bool(passes.losses.non_finite(zeroed_too=False))
+            flags = self._target.any_worker(numpy.concatenate([active, bad, [loss_is_bad]]))
+            assert flags is not None
+            (active, bad), loss_is_bad, losses = numpy.split(flags[:-1], 2), bool(flags[-1]), []
+        if is_checked and not gradients.all_finite(active, losses):
+            bad = bad | gradients.non_finite(active)
+            loss_is_bad = loss_is_bad or bool(losses and passes.losses.non_finite(bad.any()))
+        return Inspection(active, loss_is_bad, list(compress(gradients.names, bad.tolist())))
+
+    def _decide(self, group: StepGroup, own: Checked) -> StepResult:
+        joined = (each for ref in group.members if (each := ref()) and each.group is group)
+        members = list(dict.fromkeys(joined))
+        inspections = [member.inspect() for member in members]
+        names = tuple(name for each in inspections for name in each.non_finite)
+        scale = group.scale if group.is_outside else own.scale
+        result = outcome.verdict(scale, any(each.loss_is_bad for each in inspections), names)
         actions: list[Action] = []
         if not result.applied:
-            nearby = dict.fromkeys(
-                [*members, *filter(None, (ref() for ref in all_steppers.recent))]
-            )
-            actions += [member.discard for member in members]
-            actions += [each.restore_statistics for each in nearby]
-        scaler = group.scaler
-        # An inherited scale's own Trainer counts the step, and only needs to hear of an overflow
-        # that it has missed.
+            recent = filter(None, (ref() for ref in all_steppers.recent))
+            actions += [*(member.discard for member in members), models.restore_if_spoilt]
+            actions += [each.restore_statistics for each in dict.fromkeys([*members, *recent])]
+        scaler, outside = group.scaler, own.passes.outside
+        # The Trainer that a scale was inherited from counts the step itself. Its scaler only needs
+        # to hear of an overflow that it has missed.
         if scaler and not (group.is_inherited and (result.applied or scaler.consecutive_skips)):
-            is_scaled = group.is_scaled and scale == group.scale and not self._state.is_beyond_help
+            is_beyond_help = outside is not None and outside.is_beyond_help
+            is_scaled = group.is_scaled and scale == group.scale and not is_beyond_help
             actions.append(outcome.counting(scaler, result, is_scaled, group.is_retried))
         group.result, group.agenda, group.last_losses = result, Agenda(actions), []
+        return result
 
-    def _update(self, state: StepState, active: Mask, ignore_stale: bool) -> list[Action]:
-        return self._target.update(active, _gradient_factor(state), ignore_stale)
+    def _updating(
+        self, checked: Checked, group: StepGroup, result: StepResult, ignore_stale: bool
+    ) -> Updating:
+        saturated: list[str] = []
+        actions: list[Action] = [partial(self._finish, checked.passes, result)]
+        if result.applied:
+            active, factor = checked.inspection.active, gradient_factor(checked)
+            update = partial(self._target.update, active, factor, ignore_stale)
+            actions = [update, partial(self._saturate, saturated), *actions]
+        return Updating(checked, group, result, Agenda(actions), saturated)
 
-    def _saturate(self, state: StepState) -> None:
+    def _saturate(self, saturated: list[str]) -> None:
         """Infinite weights would make every later step fail, so they stop at the largest value."""
         for position in self._target.overflowed_weights():
             entry = self.gradients().entries[position]
-            state.saturated.append(entry.name)
+            saturated.append(entry.name)
             for weight in entry.weights:
                 call("clip", weight, a_min=-_LARGEST_FLOAT16, a_max=_LARGEST_FLOAT16, out=weight)
 
-    def _finish(self, state: StepState, result: StepResult) -> None:
+    def _finish(self, passes: Passes, result: StepResult) -> None:
         self.gradients().forget()
-        follower.end_step()
-        if result.applied and not state.written:
+        if result.applied and not passes.written:
             self.save_statistics()
+        follower.end_step()
+        models.end_step()
         if weakref.ref(self) not in all_steppers.recent:
             all_steppers.recent.append(weakref.ref(self))
-        self._state, self._undelivered = StepState(), [result]
+        self.stage = Idle([result])
 
-    def _report(self, state: StepState) -> None:
-        group = state.group
-        assert group and group.result
-        if state.saturated:
+    def _report(self, done: Updating) -> None:
+        group, result = done.group, done.result
+        if done.saturated:
             warnings.warn(
-                f"{some(dict.fromkeys(state.saturated))} grew past {_LARGEST_FLOAT16:,.0f}, the "
+                f"{some(dict.fromkeys(done.saturated))} grew past {_LARGEST_FLOAT16:,.0f}, the "
                 "largest float16, and was held there. Lower the learning rate, or use bfloat16 or "
                 "mxamp.init, whose weights have float32's range.",
                 RuntimeWarning,
                 stacklevel=2,
             )
         if not group.is_retried:
-            self.skips.note(group.result)
+            self.skips.note(result)
         for observer in (*self.observers, *all_steppers.observers):
-            observer(self, group.result)
-        if (
-            group.scaler
-            and not group.is_retried
-            and outcome.has_diverged(group.scaler, group.result)
-        ):
-            self._undelivered = []
-            raise outcome.divergence(group.scaler, group.result)
+            observer(self, result)
+        if group.scaler and not group.is_retried and outcome.has_diverged(group.scaler, result):
+            self.stage = Idle([])
+            raise outcome.divergence(group.scaler, result)
 
 
 def open_group(steppers: Sequence[Stepper], caller: str) -> StepGroup:
@@ -427,13 +492,14 @@ def open_group(steppers: Sequence[Stepper], caller: str) -> StepGroup:
     return group
 
 
-def _stored_scale(state: StepState) -> float:
-    return 1.0 if state.is_unscaled else state.scale or 1.0
+def statistics_in_use(steppers: Iterable[Stepper]) -> list[Saved]:
+    """Those that a backward pass of this step may write."""
+    own = (each.saved_statistics() for each in steppers)
+    return [*models.in_this_step(), *(each for each in own if not models.cover(each.statistics))]
 
 
-def _gradient_factor(state: StepState) -> float:
-    """What turns the stored gradients into those that the optimizer is to see."""
-    return state.clip_factor / _stored_scale(state)
+def _sealed_by(stage: Stage, caller: str) -> Seal:
+    return seal._replace(caller=caller) if (seal := seal_of(stage)) else Seal(caller)
 
 
 def _rescaling(gradients: list[Gradient], scale: float) -> list[Action]:

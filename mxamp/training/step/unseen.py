@@ -24,9 +24,11 @@ from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.kernels import scan
 from mxamp.scaling.scaler import LossScaler
-from mxamp.training.step.fitting import fitting_scale, largest_magnitude, probe_scale
+from mxamp.scaling.search import probe_scale, scales_to_try
 from mxamp.training.step.gradients import Gradient
-from mxamp.training.step.stepper import Stepper
+from mxamp.training.step.measuring import largest_magnitude
+from mxamp.training.step.statistics import Saved
+from mxamp.training.step.stepper import Stepper, statistics_in_use
 
 # (the scale, whether the pass may be repeated) -> the gradients that it returns to its caller
 Attempt = Callable[[float, bool], Sequence[NDArray]]
@@ -56,9 +58,10 @@ class UnseenPass:
         """`others` are the gradients that no step checks; None if the pass returns some."""
         self._steppers, self._owned, self._others = steppers, owned, others
         self._losses, self._arrays = losses, [*(each.array for each in owned), *(others or ())]
-        # What the pass adds to has to be at its scale. Of the others, any may accumulate.
+        # An array that the pass adds to must first be brought to its scale.
         self._added_to = [*(each.array for each in owned if each.accumulates), *(others or ())]
         self._before: list[NDArray] = []
+        self._statistics: list[Saved] = []
         self._is_beyond_help = False
         scalers = [each.scaler for each in steppers] or [_scaler_without_trainer()]
         self._scaler = min(scalers, key=lambda each: each.loss_scale)
@@ -91,24 +94,25 @@ class UnseenPass:
     def _fitted(self, attempt: Attempt) -> tuple[float, Sequence[NDArray]]:
         scaler, first = self._scaler, self._scaler.loss_scale
         self._before = [array.copy() for array in self._added_to]
-        for stepper in self._steppers:
-            stepper.statistics_before_pass.take(stepper.gradients().statistics)
+        self._statistics = statistics_in_use(self._steppers)
+        for saved in self._statistics:
+            saved.before_pass.take(saved.statistics)
         _multiply(self._added_to, first)
         scale, returned = first, attempt(first, True)
-        while bad := self._non_finite(returned):
-            if scale <= scaler.min_scale or not scan(self._losses).all_finite():
-                break
-            start, largest = max(scale * scaler.backoff_factor, scaler.min_scale), 0.0
-            if scale == first:
-                probe = probe_scale(scaler)
-                arrays = [*self._arrays, *self._again(attempt, probe)]
-                largest = largest_magnitude(arrays[i] for i in bad) / probe
-            # If even the probe overflows, the scale is not the cause.
-            scale = 1.0 if largest == float("inf") else fitting_scale(scaler, start, largest)
-            returned = self._again(attempt, scale)
-            if largest == float("inf"):
+        bad = self._non_finite(returned)
+
+        def largest_at(probe: float) -> float:
+            arrays = [*self._arrays, *self._again(attempt, probe)]
+            return largest_magnitude(arrays[i] for i in bad)
+
+        if bad and first > scaler.min_scale and scan(self._losses).all_finite():
+            for scale in scales_to_try(scaler, first, largest_at):
+                bad = self._non_finite(returned := self._again(attempt, scale))
+                if not bad or scale <= probe_scale(scaler):
+                    break
+            if bad:  # the scale is not the cause, so the script gets what it would without one
+                scale, returned = 1.0, self._again(attempt, 1.0)
                 bad = self._non_finite(returned)
-                break
         self._is_beyond_help = bool(bad)
         if not bad and scale < first:
             scaler.loss_scale = scale
@@ -118,8 +122,8 @@ class UnseenPass:
         return scale, returned
 
     def _again(self, attempt: Attempt, scale: float) -> Sequence[NDArray]:
-        for stepper in self._steppers:  # a CPU updates them in the backward pass
-            stepper.statistics_before_pass.restore(stepper.gradients().statistics)
+        for saved in self._statistics:  # a CPU updates them in the backward pass
+            saved.before_pass.restore(saved.statistics)
         for array, before in zip(self._added_to, self._before):
             assign(array, scaled(before, scale, dtype_of(array)))
         return attempt(scale, True)

@@ -1,0 +1,38 @@
+"""Keeping MXNet's record of a computation in a state that a later backward pass can use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import is_sparse, same_kind
+from mxamp._mxnet.dtypes import dtype_of
+from mxamp._mxnet.patches.autograd import has_derivative
+
+
+def as_outputs_of_one_operator(outputs: Sequence[NDArray]) -> list[NDArray]:
+    """For the outputs of one operator, after mxamp has put another operator behind each.
+
+    A backward pass frees the operators that it reaches, and their outputs become constants. So a
+    script may carry an RNN's state into its next step. But the cast behind that state is not
+    reached, and the next pass would crash on the freed operator beneath it.
+    """
+    tied = list(outputs)
+    if len(outputs) > 1 and mx.autograd.is_recording():
+        chosen = [
+            i
+            for i, y in enumerate(outputs)
+            if "float" in dtype_of(y) and not is_sparse(y) and y.size and has_derivative(y)
+        ]
+        copies = _copying(len(chosen))(*(outputs[i] for i in chosen)) if len(chosen) > 1 else ()
+        for i, copy in zip(chosen, copies):
+            tied[i] = same_kind(copy, outputs[i])
+    return tied
+
+
+@cache
+def _copying(count: int) -> Any:
+    copies = [mx.sym.identity(mx.sym.var(f"input{i}")) for i in range(count)]
+    return mx.nd.CachedOp(mx.sym.Group(copies), [("inline_limit", 0)])

@@ -1,0 +1,47 @@
+"""Telling observers of each model that is run for training: the blocks that no block calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Callable, Optional
+
+from mxamp._mxnet import Block, mx
+from mxamp._mxnet.patches.hooks import around
+from mxamp._util.runtime import Patch, runtime
+from mxamp.casting import control
+
+# It is called before the block, with its arguments. What it returns is called after the block.
+Observer = Callable[[Block, Sequence[object]], Optional[Callable[[], None]]]
+
+
+@dataclass
+class _Observers:
+    observers: list[Observer] = field(default_factory=list)
+
+
+@dataclass
+class _Nesting:
+    is_inside_block: bool = False
+
+
+block_calls = runtime.process_state(_Observers)
+_thread = runtime.thread_state(_Nesting)
+
+
+def _call(plain: Callable[..., object], block: Block, *args: object) -> object:
+    if _thread.is_inside_block or not block_calls.observers:
+        return plain(block, *args)
+    is_for_training = mx.autograd.is_recording() and mx.autograd.is_training()
+    afterwards = [each(block, args) for each in block_calls.observers] if is_for_training else ()
+    try:
+        _thread.is_inside_block = True
+        result = plain(block, *args)
+    finally:
+        _thread.is_inside_block = False
+    for function in filter(None, afterwards):
+        function()
+    return result
+
+
+runtime.put_beneath(control.HOOKS, Patch(lambda: [around(mx.gluon.Block, "__call__", _call)]))
