@@ -9,18 +9,18 @@ from typing import Any
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import is_sparse, same_kind
 from mxamp._mxnet.dtypes import dtype_of
-from mxamp._mxnet.patches.autograd import has_derivative
+from mxamp._mxnet.patches.autograd import has_derivative, recorded_name
 
 
 def as_outputs_of_one_operator(outputs: Sequence[NDArray]) -> list[NDArray]:
-    """For the outputs of one operator, after mxamp has put another operator behind each.
+    """For the outputs of one operator, behind which mxamp may have put casts.
 
     A backward pass frees the operators that it reaches, and their outputs become constants. So a
     script may carry an RNN's state into its next step. But the cast behind that state is not
     reached, and the next pass would crash on the freed operator beneath it.
     """
     tied = list(outputs)
-    if len(outputs) > 1 and mx.autograd.is_recording():
+    if len(outputs) > 1 and mx.autograd.is_recording() and _are_apart(outputs[0], outputs[-1]):
         chosen = [
             i
             for i, y in enumerate(outputs)
@@ -30,6 +30,10 @@ def as_outputs_of_one_operator(outputs: Sequence[NDArray]) -> list[NDArray]:
         for i, copy in zip(chosen, copies):
             tied[i] = same_kind(copy, outputs[i])
     return tied
+
+
+def _are_apart(first: NDArray, last: NDArray) -> bool:
+    return recorded_name(first) != recorded_name(last)
 
 
 @cache

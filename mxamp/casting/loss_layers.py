@@ -32,6 +32,7 @@ SCALE_VARIABLE = "mxamp_gradient_scale"
 # This one passes the incoming gradient on as well, and that is scaled already.
 _ADDS_TO_GRADIENT = "IdentityAttachKLSparseReg"
 
+_GROUP = "__ctx_group__"
 _MAX_USES = 2**16  # of recordings that wait for their backward pass
 
 
@@ -133,14 +134,24 @@ def custom_operators(graph: Graph) -> list[Node]:
 def scale_gradients(graph: Graph, layers: list[Node]) -> Graph:
     """Route `layers`, and the other `Custom` operators, through the variable `SCALE_VARIABLE`."""
     types = graph.infer_types()
-    buffer = Entry(typed_variable(Node("null", SCALE_VARIABLE, {"__shape__": "(1,)"}), FLOAT32))
+    # A Module with `group2ctxs` would copy the variable to another device in the forward pass,
+    # while it holds 1. So the variable and all its readers are put into one group.
+    grouped = [node.attrs[_GROUP] for node in (*layers, *graph.nodes) if _GROUP in node.attrs]
+    place = {_GROUP: grouped[0]} if grouped else {}
+    variable = Node("null", SCALE_VARIABLE, {"__shape__": "(1,)", **place})
+    buffer = Entry(typed_variable(variable, FLOAT32))
 
     def through(op: str, entry: Entry, dtype: str, name: str) -> Node:
         if dtype == FLOAT32:
-            return Node(op, name, {}, [entry, buffer])
+            return Node(op, name, {**place}, [entry, buffer])
         wide = "float64" if dtype == "float64" else FLOAT32  # 65,536 is too large for float16
-        pair = [Entry(Node("Cast", f"{name}_in", {"dtype": wide}, [e])) for e in (entry, buffer)]
-        return Node("Cast", name, {"dtype": dtype}, [Entry(Node(op, f"{name}_wide", {}, pair))])
+        pair = [
+            Entry(Node("Cast", f"{name}_in", {"dtype": wide, **place}, [e]))
+            for e in (entry, buffer)
+        ]
+        return Node(
+            "Cast", name, {"dtype": dtype}, [Entry(Node(op, f"{name}_wide", {**place}, pair))]
+        )
 
     def is_float(entry: Entry) -> bool:
         return "float" in types[entry] and int(entry.node.attrs.get("__storage_type__", 0)) <= 0

@@ -10,6 +10,7 @@ from typing import Any, Callable, Protocol
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.operators import name_of_handle
 from mxamp._mxnet.patches.autograd import borrowed
+from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement, runtime
 
 CACHED_GRAPH = "CachedOp"  # stands for the operator's name when a hybridized block runs
@@ -62,11 +63,15 @@ def _computation_hooks(follower: Follower) -> list[Replacement]:
 
     def invoke(handle: int, inputs: Any, keys: Any, values: Any, out: Any, *flags: bool) -> Any:
         if not follower.is_following or _thread.is_inside_follower:
-            return plain_invoke(handle, inputs, keys, values, out, *flags)
-        return _unfollowed(
-            follower.computing,
-            *(name_of_handle(handle), inputs, dict(zip(keys, values)), out),
-            lambda given: plain_invoke(handle, given, keys, values, out, *flags),
+            result = plain_invoke(handle, inputs, keys, values, out, *flags)
+        else:
+            result = _unfollowed(
+                follower.computing,
+                *(name_of_handle(handle), inputs, dict(zip(keys, values)), out),
+                lambda given: plain_invoke(handle, given, keys, values, out, *flags),
+            )
+        return (
+            as_outputs_of_one_operator(result) if type(result) is list and out is None else result
         )
 
     def tensordot(a: NDArray, b: NDArray, axes: Any) -> Any:

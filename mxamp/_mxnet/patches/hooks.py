@@ -45,8 +45,9 @@ def name_given_to_operator() -> tuple[str | None, str]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals is not globals():
         frame = frame.f_back
-    caller = frame and frame.f_back
-    return (caller.f_locals.get("name"), caller.f_code.co_name) if caller else (None, "")
+    while frame is not None and frame.f_globals.get("__package__") == __package__:  # other hooks
+        frame = frame.f_back
+    return (frame.f_locals.get("name"), frame.f_code.co_name) if frame else (None, "")
 
 
 def around(owner: type, name: str, handler: Callable[..., object]) -> Replacement:

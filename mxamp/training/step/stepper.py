@@ -347,7 +347,11 @@ class Stepper:
         is_summed = numpy.array([entry.is_summed for entry in gradients.entries], bool)
         is_leftover = ~(gradients.fresh() | gradients.accumulating | is_summed)
         note_summed = partial(_note_summed, gradients.all, stored_scale(stage))
-        actions = [partial(gradients.zero, is_leftover), *self._target.reduction(), note_summed]
+        actions: list[Action] = [
+            partial(gradients.zero, is_leftover),
+            *self._target.reduction(),
+            note_summed,
+        ]
         seal = _sealed_by(stage, caller)._replace(is_reduced=True)
         self.stage = sealed = Sealed(stage.passes, stage.scale, Agenda(actions), seal)
         self._run(sealed.agenda)
