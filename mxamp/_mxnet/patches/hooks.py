@@ -45,8 +45,8 @@ def name_given_to_operator() -> tuple[str | None, str]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals is not globals():
         frame = frame.f_back
-    while frame is not None and frame.f_globals.get("__package__") == __package__:  # other hooks
-        frame = frame.f_back
+    while frame is not None and frame.f_globals["__name__"].startswith("mxamp."):
+        frame = frame.f_back  # past the hooks that lie above this one
     return (frame.f_locals.get("name"), frame.f_code.co_name) if frame else (None, "")
 
 
