@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import signal
+# The `signal` module tries to turn each handler into an enum, which makes it many times as slow.
+import _signal  # type: ignore[import-not-found]
 import threading
 import time
 import warnings
@@ -15,7 +16,7 @@ Handler = Callable[[int, "FrameType | None"], object]
 
 # Ctrl-C, time-outs, and what job schedulers send before they stop a job.
 _NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 PATIENCE = 5.0  # seconds, after which a repeated signal is let through
 
 
@@ -49,21 +50,20 @@ def signals_deferred() -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     held = [
         _Held(number, handler)
-        for number in (_SIGNALS if is_main else ())
-        if callable(handler := signal.getsignal(number))
-        and not (isinstance(handler, _Held) and handler.is_holding)
+        for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS if is_main else ()))
+        if callable(handler) and not (type(handler) is _Held and handler.is_holding)
     ]
     try:
         for each in held:
-            signal.signal(each.number, each)
+            _signal.signal(each.number, each)
         yield
     finally:
         for each in held:
             each.is_holding = False  # first, since a restored handler may raise at once
         for each in held:
-            is_in_place = signal.getsignal(each.number) is each  # or the block has set another
+            is_in_place = _signal.getsignal(each.number) is each  # or the block has set another
             if is_in_place:
-                signal.signal(each.number, each.handler)
+                _signal.signal(each.number, each.handler)
         for each in held:
             if each.arrived_at is not None:
                 each.handler(each.number, None)

@@ -27,14 +27,15 @@ class NativeFreshFlags:
         self._weights = list(weights)  # keeps the handles alive
         self._handles = (ctypes.c_void_p * len(weights))(*(x.handle.value for x in weights))
         self._count = ctypes.c_int64(len(weights))
+        self._flags = (ctypes.c_int * len(weights))()
+        self._view = numpy.frombuffer(self._flags, numpy.intc)
         self._read, self._write = library.mxamp_read_flags, library.mxamp_write_flags
         self._get, self._set = map(c_function, ("MXNDArrayGetGradState", "MXNDArraySetGradState"))
 
     def read(self) -> numpy.ndarray:
-        flags = numpy.empty(len(self._weights), numpy.intc)
-        mx.base.check_call(self._read(self._get, self._handles, flags.ctypes, self._count))
-        return flags.astype(bool)
+        mx.base.check_call(self._read(self._get, self._handles, self._flags, self._count))
+        return self._view.astype(bool)
 
     def write(self, fresh: Iterable[int]) -> None:
-        flags = numpy.fromiter(fresh, numpy.intc, len(self._weights))
-        mx.base.check_call(self._write(self._set, self._handles, flags.ctypes, self._count))
+        self._flags[:] = list(fresh)
+        mx.base.check_call(self._write(self._set, self._handles, self._flags, self._count))

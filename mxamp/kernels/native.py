@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import math
 import multiprocessing
+import struct
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
@@ -34,6 +35,7 @@ from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 import numpy
 
 _ROW_OUT_OF_RANGE = -2
+_SCAN_ENTRY = struct.Struct("3q")
 
 
 @cache
@@ -112,39 +114,37 @@ class _Scan(Scan):
 
     def all_finite(self, extra: Sequence[NDArray] = ()) -> bool:
         if any(map(is_on_gpu, extra)):
-            return not self._run((), None).any() and PortableKernels().scan(extra).all_finite()
-        return not self._run(extra, None).any()
+            return not any(self._run((), None)) and PortableKernels().scan(extra).all_finite()
+        return not any(self._run(extra, None))
 
     def non_finite(self) -> list[int]:
-        return numpy.flatnonzero(self._run((), None)).tolist()
+        return [i for i, flag in enumerate(self._run((), None)) if flag]
 
     def sum_of_squares(self) -> float:
         total = ctypes.c_double()
         self._run((), ctypes.byref(total))
         return total.value
 
-    def _run(self, extra: Sequence[NDArray], total: object) -> numpy.ndarray:
+    def _run(self, extra: Sequence[NDArray], total: object) -> bytes:
+        """A byte for each array, which is 1 if the array is not finite."""
         # A sparse array's values move and change in number, so their entries are made anew.
-        values = [stored_values(self._arrays[i]) for i in self._sparse]
+        values = {i: stored_values(self._arrays[i]) for i in self._sparse}
         extra = [stored_values(array) for array in extra]
-        table = numpy.concatenate([self._table, _scan_table(extra)])
-        table[self._sparse] = _scan_table(values)
-        flags = numpy.zeros(len(table), numpy.uint8)
-        count = ctypes.c_int64(len(table))
-        status = self._library.mxamp_scan(
-            table.ctypes, count, self._token.handle, flags.ctypes, total
-        )
+        table = self._table + _scan_table(extra)
+        for i, array in values.items():
+            table[i] = _scan_table([array])[0]
+        flags, count = ctypes.create_string_buffer(len(table)), ctypes.c_int64(len(table))
+        status = self._library.mxamp_scan(b"".join(table), count, self._token.handle, flags, total)
         mx.base.check_call(status)
-        return flags
+        return flags.raw
 
 
-def _scan_table(arrays: Sequence[NDArray]) -> numpy.ndarray:
-    table = numpy.zeros((len(arrays), 3), numpy.int64)
-    for entry, array in zip(table, arrays):
-        dtype = dtype_of(array)
-        size = _size(array) if "float" in dtype else 0
-        entry[:] = _address(array), CODE_OF_NAME[dtype], size
-    return table
+def _scan_table(arrays: Sequence[NDArray]) -> list[bytes]:
+    """The `ScanEntry` of each array, as engine.cc lays it out."""
+    return [
+        _SCAN_ENTRY.pack(_address(x), CODE_OF_NAME[dtype], _size(x) if "float" in dtype else 0)
+        for x, dtype in zip(arrays, map(dtype_of, arrays))
+    ]
 
 
 class _Update(Update):
@@ -175,7 +175,7 @@ class _Update(Update):
         }
         for i, (values, rows) in parts.items():
             self._table[i] = _update_entry(self._tensors[i], values, rows)
-        tables = self._table.ctypes, self._states.ctypes, numbers.ctypes
+        tables = self._table.tobytes(), self._states.tobytes(), numbers.tobytes()
         count, flags = ctypes.c_int64(len(numbers)), self._overflowed.handle
         queue = partial(self._library.mxamp_update, self._rule.name.encode(), *tables, count, flags)
         # One line, since an action must return straight from the call that changes something.

@@ -22,6 +22,7 @@ struct {
 } mxnet;
 
 const int32_t kCpu[2] = {1, 0};  // mxnet::Context{kCPU, 0}
+const int64_t kBlocksScannedByCaller = 8;
 
 // Rows of the int64 tables that native.py builds.
 struct ScanEntry { int64_t array, dtype, size; };
@@ -55,6 +56,11 @@ struct Access {
     return push([](void*, void*) {}, nullptr, nullptr, "mxamp_settle") &&
            mxnet.wait_to_read(token) == 0;
   }
+
+  // Costs nothing for an array that is ready. The first layer's gradient is the last to be.
+  bool wait_for_each_read() {
+    return std::all_of(reads.begin(), reads.end(), [](Handle h) { return !mxnet.wait_to_read(h); });
+  }
 };
 
 // MXNDArrayGetData also brings an array out of an MKLDNN layout.
@@ -70,13 +76,14 @@ bool locate(int64_t array, T** data) {
 class Partition {
  public:
   void add(int64_t size) { ends_.push_back(total() + size); }
+  void use_one_thread() { is_parallel_ = false; }
   int64_t blocks() const { return (total() + kBlock - 1) / kBlock; }
 
   // Calls visit(block, tensor, offset, count) for every piece, in parallel.
   template <typename Visit>
   void each(Visit visit) const {
     const int64_t n = blocks();
-#pragma omp parallel for schedule(guided) if (n > 1) num_threads(own_threads())
+#pragma omp parallel for schedule(guided) if (n > 1 && is_parallel_) num_threads(own_threads())
     for (int64_t block = 0; block < n; ++block) {
       int64_t at = block * kBlock;
       const int64_t stop = std::min(at + kBlock, total());
@@ -92,6 +99,7 @@ class Partition {
  private:
   int64_t total() const { return ends_.empty() ? 0 : ends_.back(); }
   std::vector<int64_t> ends_;
+  bool is_parallel_ = true;
 };
 
 struct Scan {
@@ -197,11 +205,20 @@ MXAMP_EXPORT int mxamp_scan(const ScanEntry* entries, int64_t n, Handle token, u
                             double* sum_of_squares) {
   Access access{{}, {token}};
   for (int64_t i = 0; i < n; ++i) access.reads.push_back(handle(entries[i].array));
-  if (!access.settle(token)) return kMxnetError;
+  // A trip through the engine's threads takes longer than scanning a few blocks here.
+  int64_t total = 0;
+  for (int64_t i = 0; i < n; ++i) total += entries[i].size;
+  const bool is_small = total <= kBlocksScannedByCaller * kBlock;
+  if (!(is_small ? access.wait_for_each_read() : access.settle(token))) return kMxnetError;
   Scan scan{entries, non_finite, sum_of_squares, std::vector<const char*>(n), {}};
   for (int64_t i = 0; i < n; ++i) {
     if (entries[i].size > 0 && !locate(entries[i].array, &scan.data[i])) return kMxnetError;
     scan.partition.add(entries[i].size);
+  }
+  if (is_small) {
+    scan.partition.use_one_thread();
+    scan.run();
+    return kOk;
   }
   if (!access.push(run_job<Scan>, &scan, nullptr, "mxamp_scan")) return kMxnetError;
   return mxnet.wait_to_read(token) == 0 ? kOk : kMxnetError;

@@ -157,7 +157,7 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
         stepper.reopen("backward()")
     with signals_deferred():
         before, adding = [], []
-        with mx.autograd.pause():
+        with autograd.unrecorded():
             for each, owners in zip(passes, written):
                 mark = each.mark
                 losses = [*each.losses, *(loss for mark in each.marks for loss in mark.losses)]
@@ -178,7 +178,7 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
                 gradient.scale, gradient.is_current = scale, is_current
             raise
         finally:
-            with mx.autograd.pause():
+            with autograd.unrecorded():
                 for gradient in adding:
                     gradient.finish_adding()
 
@@ -338,6 +338,6 @@ def _scaled_head(head: NDArray, gradient: NDArray | None, scale: float) -> NDArr
     if scale == 1:
         return gradient
     if gradient is None:
-        with mx.autograd.pause():
+        with autograd.unrecorded():
             gradient = call("ones_like", dense(head).detach())
     return scaled(as_nd(gradient), scale, dtype_of(gradient))

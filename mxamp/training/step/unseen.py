@@ -20,6 +20,7 @@ from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, assign, at_least_float32, is_sparse, scaled, stored_values
 from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches.autograd import unrecorded
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.kernels import scan
@@ -68,7 +69,7 @@ class UnseenPass:
         self.is_repeatable = self._scaler.enabled and self._scaler.dynamic and self._may_wait()
 
     def run(self, attempt: Attempt) -> None:
-        with mx.autograd.pause():
+        with unrecorded():
             self._run(attempt)
 
     def _run(self, attempt: Attempt) -> None:
@@ -141,7 +142,7 @@ class UnseenPass:
 
 
 def _scaler_without_trainer() -> LossScaler:
-    policy = scope.current_policy()
+    policy = scope.current_policy() or scope.process.policy
     return (
         LossScaler(enabled=False)
         if policy and policy.dtype == "bfloat16"
