@@ -89,7 +89,7 @@ def current_policy() -> Policy | None:
 
 def low_dtype_in_use() -> str | None:
     """The dtype of the present scope. "fastest" counts as float16 wherever a GPU could use that."""
-    policy = current_policy()
+    policy = current_policy() or process.policy  # a scope that turns casting off is only a pause
     if policy is None or policy.dtype != FASTEST:
         return policy.dtype if policy else None
     return "float16" if is_built_with("CUDA") and gpus() else "bfloat16"

@@ -28,7 +28,7 @@ class NativeFreshFlags:
         self._handles = (ctypes.c_void_p * len(weights))(*(x.handle.value for x in weights))
         self._count = ctypes.c_int64(len(weights))
         self._flags = (ctypes.c_int * len(weights))()
-        self._view = numpy.frombuffer(self._flags, numpy.intc)
+        self._view = numpy.asarray(self._flags)
         self._read, self._write = library.mxamp_read_flags, library.mxamp_write_flags
         self._get, self._set = map(c_function, ("MXNDArrayGetGradState", "MXNDArraySetGradState"))
 

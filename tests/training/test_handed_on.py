@@ -323,16 +323,16 @@ def test_operators_are_no_longer_looked_at_once_the_scaled_arrays_have_gone():
     del grad, stages.cut
     gc.collect()
     nd.waitall()
+    nd.ones(1).wait_to_read()  # the engine drops an operation's arrays only after it is done
     stages.change()
     assert not follower.is_following
 
 
 def test_views_share_a_storage_that_is_abandoned_with_the_last_of_them():
-    array = nd.ones((2, 3))
+    array = nd.empty((2, 3))
     row, held = array[1], [Held(array), Held(array)]
-    assert storage_of(row) == storage_of(array) != storage_of(array.copy())
+    assert storage_of(row) == storage_of(array) != storage_of(nd.empty((2, 3)))
     del array
-    nd.waitall()
     assert not held[0].is_abandoned
     del row
     assert held[0].is_abandoned and held[1].is_abandoned

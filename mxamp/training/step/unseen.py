@@ -16,7 +16,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Callable
 
-from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet import NDArray
 from mxamp._mxnet.arrays import as_nd, assign, at_least_float32, is_sparse, scaled, stored_values
 from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.operators import call
@@ -142,12 +142,8 @@ class UnseenPass:
 
 
 def _scaler_without_trainer() -> LossScaler:
-    policy = scope.current_policy() or scope.process.policy
-    return (
-        LossScaler(enabled=False)
-        if policy and policy.dtype == "bfloat16"
-        else _without_trainer.scaler
-    )
+    needs_no_scale = scope.low_dtype_in_use() == "bfloat16"
+    return LossScaler(enabled=False) if needs_no_scale else _without_trainer.scaler
 
 
 def _multiply(arrays: Sequence[NDArray], factor: float) -> None:
