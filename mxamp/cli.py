@@ -28,7 +28,7 @@ from mxamp.tools.export import export_onnx
 from mxamp.tools.info import facts, thread_advice
 from mxamp.tools.inspection import inspect_checkpoint
 from mxamp.tools.migrate import migrate
-from mxamp.tools.run import run_script, switched_on
+from mxamp.tools.run import check_script, run_script, switched_on
 
 _OVER_TOLERANCE, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", _INTERRUPTED)
     with switch:  # the script's exit status and exceptions are its own
-        return run_script(arguments.script, for_script, amp=mxamp)
+        return run_script(arguments.script, for_script, mxamp, arguments.is_module)
 
 
 def _split_after_script(words: list[str]) -> tuple[list[str], list[str]]:
@@ -121,6 +121,9 @@ def _parser() -> argparse.ArgumentParser:
         help="keep a layer in float32; takes * patterns; repeat, or separate names with commas",
     )
     run.add_argument("--report", metavar="FILE.html", help="record the run, and write one page")
+    run.add_argument(
+        "-m", action="store_true", dest="is_module", help="SCRIPT is a module, as for python -m"
+    )
     run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", metavar="ARGS", nargs="*", default=[], help="for the script")
     return parser
@@ -259,12 +262,13 @@ def _print(text: str) -> None:
 
 
 def _prepare_run(arguments: argparse.Namespace) -> ExitStack:
-    if not os.path.exists(arguments.script):
-        raise ValueError(f"the script {arguments.script} does not exist")
+    check_script(arguments.script, arguments.is_module)
     if arguments.exclude and not arguments.amp:
         raise ValueError("--exclude needs --amp")
     if arguments.report is not None:
-        check_outputs([Path(arguments.report)], [Path(arguments.script)])
+        check_outputs(
+            [Path(arguments.report)], [] if arguments.is_module else [Path(arguments.script)]
+        )
     exclude = [name.strip() for names in arguments.exclude for name in names.split(",")]
     switch = ExitStack()
     switch.enter_context(switched_on(arguments.amp, exclude, arguments.report))

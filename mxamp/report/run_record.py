@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import BinaryIO, TypedDict
 
 from mxamp._util.files import atomic_path
 from mxamp.errors import ModelFileError
@@ -76,10 +78,21 @@ class Series:
 def check_appendable(record: Path) -> None:
     """Another program's JSON lines, such as a data set, must not be added to."""
     if record.is_file():
-        with open(record, encoding="utf-8-sig", errors="replace") as lines:
-            start = lines.read(len(_START))
-        if not _START.startswith(start.strip()):
+        with open(record, encoding="utf-8-sig", errors="replace") as file:
+            # A line may be torn anywhere, and a power cut can leave zero bytes in its place.
+            lines = (line.strip("\0 \n") for line in iter(partial(file.readline, 2**16), ""))
+            first = next((line for line in lines if not _START.startswith(line)), _START)
+        if not first.startswith(_START):
             raise FileExistsError(f"{record} is no Monitor's record; give the page another name")
+
+
+def append_line(file: BinaryIO, line: Line) -> None:
+    """`file` is unbuffered. After a torn line, this one starts on a line of its own."""
+    end = file.seek(0, os.SEEK_END)
+    is_torn = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
+    data = b"\n" * is_torn + json.dumps(line).encode() + b"\n"
+    while data:  # a disk that is almost full takes a part, and raises on the rest
+        data = data[file.write(data) :]
 
 
 def write_page(record: Path, page: Path) -> None:

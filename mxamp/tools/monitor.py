@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import json
+import logging
 import os
+import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +23,7 @@ from mxamp.report.run_record import (
     FORMAT_VERSION,
     GradientSample,
     Line,
+    append_line,
     check_appendable,
     write_page,
 )
@@ -44,7 +48,8 @@ class Monitor:
     """Records the loss scale, the skips, and samples of each parameter's gradient.
 
     It appends JSON lines to a `.jsonl` file as it goes. `close`, the end of a `with` block or the
-    end of the program makes an HTML page of them.
+    end of the program makes an HTML page of them. A later failure to write, as on a full disk,
+    gives one `RuntimeWarning`, and the run goes on.
 
     Args:
         trainer: A wrapped Trainer or Module, or a list of them. None watches all of them.
@@ -57,7 +62,7 @@ class Monitor:
 
     Raises:
         AmpError: A Trainer is not wrapped.
-        OSError: The record cannot be written, or another kind of file has its name.
+        OSError: The record cannot be opened, or another kind of file has its name.
         ValueError: `every` is not positive.
 
     Example:
@@ -86,8 +91,7 @@ class Monitor:
             raise IsADirectoryError(f"{path} is a folder; give the page a file name")
         check_appendable(self._path.with_suffix(".jsonl"))
         self._file = open(self._path.with_suffix(".jsonl"), "a+b", buffering=0)  # noqa: SIM115
-        if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
-            self._file.write(b"\n")  # the last run was killed in the middle of a line
+        self._has_warned = False
         for observers in self._lists:
             observers.append(self._observe)
         atexit.register(self.close)
@@ -98,10 +102,11 @@ class Monitor:
         atexit.unregister(self.close)
         for observers in self._lists:
             observers.remove(self._observe)
-        with self._file:
+        with self._failure_reported(), self._file:
             for watched in self._all_watched:
                 self._write(watched)
-        self.write_page(self._path)
+        with self._failure_reported():
+            self.write_page(self._path)
 
     @staticmethod
     def write_page(path: PathLike) -> None:
@@ -114,7 +119,25 @@ class Monitor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextmanager
+    def _failure_reported(self) -> Iterator[None]:
+        """Watching a run must never end it, nor replace the exception that did."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                message = f"the report {self._path} will be incomplete: {error}"
+                try:
+                    warnings.warn(message, RuntimeWarning, stacklevel=3)
+                except RuntimeWarning:  # the program has made warnings errors
+                    logging.getLogger("mxamp").warning(message)
+
     def _observe(self, stepper: Stepper, result: StepResult) -> None:
+        with self._failure_reported():
+            self._record(stepper, result)
+
+    def _record(self, stepper: Stepper, result: StepResult) -> None:
         watched = self._watched.get(stepper)
         if watched is None:
             watched = self._watched[stepper] = _Watched(f"trainer {len(self._all_watched) + 1}")
@@ -144,7 +167,7 @@ class Monitor:
     def _write(self, watched: _Watched) -> None:
         if line := watched.unwritten:
             watched.unwritten, watched.written_scale = None, line["loss_scale"]
-            self._file.write(json.dumps(line).encode() + b"\n")
+            append_line(self._file, line)
 
 
 def _sample(gradient: NDArray, factor: float, dtype: str) -> GradientSample:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import runpy
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from importlib.machinery import ModuleSpec
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from types import ModuleType
 
 from mxamp._mxnet import LowDtype, mx
@@ -17,23 +19,15 @@ from mxamp._mxnet.runtime import gpus
 from mxamp._util.messages import count, printable
 from mxamp.casting import scope
 from mxamp.casting.backends import bfloat16_choice
+from mxamp.tools import old_numpy
 from mxamp.tools.monitor import Monitor
+from mxamp.tools.skip_advice import SkipAdvice
 from mxamp.training import advice
 from mxamp.training.step.outcome import StepResult, skip_cause
 from mxamp.training.step.stepper import Stepper, all_steppers
 from mxamp.training.switch import init
 
-import numpy
-
 _PACKAGE = "mxnet.contrib.amp"
-_NUMPY_ALIASES = {
-    **{kind.__name__: kind for kind in (bool, int, float, complex, object, str)},
-    "long": int,
-    "unicode": str,
-    "typeDict": numpy.sctypeDict,
-    "asscalar": lambda array: array.item(),
-    "alen": len,
-}
 # The tables in mxnet.contrib.amp.lists, and our function for each. {} is FP16 or BF16.
 _LISTS = {
     "{}_FUNCS": "list_lp16_ops",
@@ -46,26 +40,45 @@ _LISTS = {
 }
 
 
-def run_script(path: str, arguments: Sequence[str], amp: ModuleType) -> int:
-    """As `python path arguments` would, with `amp` in the place of `mxnet.contrib.amp`.
+def run_script(
+    script: str, arguments: Sequence[str], amp: ModuleType, is_module: bool = False
+) -> int:
+    """As `python script` or `python -m script` would, with `amp` for `mxnet.contrib.amp`.
 
     A `SystemExit` passes through.
     """
-    for name, value in _NUMPY_ALIASES.items():
-        vars(numpy).setdefault(name, value)
+    old_numpy.restore_aliases()
     _stand_in_for_contrib_amp(amp)
-    sys.argv = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
     try:
-        runpy.run_path(path, run_name="__main__")
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
     except Exception as error:
         # The traceback starts at the script, as Python's own would.
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             trace = trace.tb_next
         sys.excepthook(type(error), error.with_traceback(trace), trace)
+        if remedy := old_numpy.remedy_for(error):
+            _tell([remedy])
         return 1
     return 0
+
+
+def check_script(script: str, is_module: bool) -> None:
+    """Only a module's top package is looked for, since finding the rest would run its code."""
+    if not is_module:
+        if not os.path.exists(script):
+            raise ValueError(f"the script {script} does not exist")
+        return
+    package = script.partition(".")[0]
+    if os.sep in script or script.endswith(".py") or not package:
+        raise ValueError(f"-m takes the name of a module, such as package.train, not {script}")
+    if not (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)):
+        raise ValueError(f"there is no module named {package}, here or among those installed")
 
 
 @contextmanager
@@ -82,6 +95,13 @@ def switched_on(
         if not result.applied:
             latest["skip"] = f"the last skip was because {skip_cause(result)}"
 
+    def advise(skips: SkipAdvice) -> None:
+        if layers := skips.layers_to_exclude():
+            option = f"--exclude {shlex.quote(','.join(layers))}"
+            latest["cure"] = (
+                f"its batch is finite with these layers in float32: {printable(option)}"
+            )
+
     with ExitStack() as stack:
         if report is not None:
             stack.enter_context(Monitor(None, report))
@@ -92,6 +112,7 @@ def switched_on(
             all_steppers.observers.append(tally)
             stack.callback(all_steppers.observers.remove, tally)
             stack.callback(_print_summary, low_dtype(dtype), results, latest, report)
+            stack.callback(advise, SkipAdvice(stack))
         yield
 
 
@@ -105,7 +126,13 @@ def _print_summary(
         f"backend: {_backend(dtype)}",
         *([f"report: {printable(report)}"] if report else []),
     ]
-    print("\n".join(f"mxamp: {line}" for line in lines), file=sys.stderr)
+    _tell(lines)
+
+
+def _tell(lines: Sequence[str]) -> None:
+    # A full or closed stream must not replace the script's exit status.
+    with suppress(OSError, ValueError):
+        print("\n".join(f"mxamp: {line}" for line in lines), file=sys.stderr)
 
 
 def _backend(dtype: str) -> str:

@@ -1,5 +1,7 @@
 import json
+import resource
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import mxamp
@@ -78,3 +80,53 @@ def test_bad_input_is_named(tmp_path):
     with pytest.raises(mxamp.ModelFileError, match=r"line 1 of .*other\.jsonl"):
         mxamp.Monitor.write_page(tmp_path / "other.html")
     assert not (tmp_path / "other.html").exists()
+
+
+def test_a_record_that_is_torn_anywhere_can_be_resumed_again_and_again(tmp_path):
+    whole = (Path(__file__).parent / "data" / "monitor-v1.jsonl").read_bytes()
+    weight = parameter(1)
+    for torn in [*(whole[:length] for length in (*range(22), 100, len(whole) - 1)), bytes(50)]:
+        (tmp_path / "run.jsonl").write_bytes(torn)
+        trainer = trainer_for(weight)
+        for steps in (1, 2):
+            with mxamp.Monitor(trainer, tmp_path / "run.html"):
+                backward(trainer, (weight, 1))
+                trainer.step(1)
+            assert f"{steps} steps, 0 skipped" in (tmp_path / "run.html").read_text()
+
+
+@contextmanager
+def disk_full_after(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_gives_one_warning_and_the_record_goes_on_once_there_is_room(tmp_path):
+    weight = parameter(1)
+    trainer = trainer_for(weight)
+
+    def train():
+        for _ in range(3):
+            backward(trainer, (weight, 1))
+            assert trainer.step(1).applied
+
+    with pytest.warns(RuntimeWarning, match="run.html will be incomplete") as caught:
+        monitor = mxamp.Monitor(trainer, tmp_path / "run.html", every=1)
+        with disk_full_after(10):
+            train()
+        train()
+        monitor.close()
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
+    assert "6 steps" in (tmp_path / "run.html").read_text()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_page_that_cannot_be_written_leaves_the_programs_own_exception(tmp_path, caplog):
+    with pytest.raises(KeyError, match="mine"), mxamp.Monitor(None, tmp_path / "run.html"):
+        (tmp_path / "run.html").mkdir()
+        raise KeyError("mine")
+    assert "run.html will be incomplete" in caplog.text

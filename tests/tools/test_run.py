@@ -178,3 +178,93 @@ def test_the_scale_loss_of_mxnet_itself_works_on_a_wrapped_trainer(kernel_set):
         trainer.step(1)
         assert weight.data().asscalar() == expected
     assert trainer.loss_scaler.loss_scale == 512
+
+
+def run_module(folder, monkeypatch, *words):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with contrib_amp_restored():
+        return main(["run", *words])
+
+
+@pytest.mark.parametrize(("name", "file"), [("kit.train", "train.py"), ("kit", "__main__.py")])
+def test_a_module_runs_as_under_python_m(name, file, tmp_path, monkeypatch, capsys):
+    (tmp_path / "kit").mkdir()
+    (tmp_path / "kit" / "__init__.py").write_text("from mxnet.contrib import amp")
+    source = "import sys\nfrom . import amp\nprint(__name__, amp.__name__, *sys.argv)"
+    (tmp_path / "kit" / file).write_text(source)
+    assert run_module(tmp_path, monkeypatch, "--amp", "bfloat16", "-m", name, "-m", "--amp") == 0
+    assert capsys.readouterr().out == f"__main__ mxamp {tmp_path / 'kit' / file} -m --amp\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("absent.train", 2, "no module named absent"),
+        ("kit/train.py", 2, "takes the name of a module"),
+        ("json.absent", 1, "No module named json.absent"),
+    ],
+)
+def test_a_module_that_is_not_there_is_named(name, status, cause, tmp_path, monkeypatch, capsys):
+    assert run_module(tmp_path, monkeypatch, "-m", name) == status
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:Creating an ndarray from ragged")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_old_numpy_code_runs_or_is_told_the_remedy(tmp_path, monkeypatch, capsys):
+    source = """
+        import numpy as np
+        print(np.zeros(1, np.float).dtype, np.int("2"), np.object, np.asscalar(np.ones(1)))
+        try:
+            np.array([np.arange(2), np.arange(3)])
+        except ValueError as error:
+            raise RuntimeError("cannot save the buckets") from error
+    """
+    allows_ragged = np.lib.NumpyVersion(np.__version__) < "1.24.0"
+    assert run_here(tmp_path, monkeypatch, source) == (0 if allows_ragged else 1)
+    out, err = capsys.readouterr()
+    assert out == "float64 2 <class 'object'> 1.0\n"
+    assert ("pip install 'numpy==1.23.5'" in err) != allows_ragged
+
+
+def test_a_page_that_cannot_be_written_leaves_the_exit_status(tmp_path, monkeypatch):
+    source = f"import os, sys\nos.mkdir({str(tmp_path / 'run.html')!r})\nsys.exit(7)"
+    with pytest.warns(RuntimeWarning, match="incomplete"), pytest.raises(SystemExit, match="7"):
+        run_here(tmp_path, monkeypatch, source, "--report", tmp_path / "run.html")
+
+
+OVERFLOWING_SCRIPT = """
+    import sys
+    from mxnet import autograd, gluon, init, nd
+    net = gluon.nn.HybridSequential()
+    for name, weight in [("first_", 1), ("hot_", 3e4), ("last_", 1e-5)]:
+        constant = init.Constant(weight)
+        net.add(gluon.nn.Dense(2, in_units=2, prefix=name, weight_initializer=constant))
+        net.add(gluon.nn.LayerNorm(in_channels=2) if name == "hot_" else gluon.nn.Flatten())
+    net.initialize()
+    net.hybridize(sys.argv[1] == "hybridized")
+    trainer = gluon.Trainer(net.collect_params(), "sgd")
+    for _ in range(4):
+        with autograd.record():
+            loss = gluon.loss.L2Loss()(net(nd.full((2, 2), float(sys.argv[2]))), nd.ones((2, 2)))
+        loss.backward()
+        trainer.step(2)
+"""
+
+
+@pytest.mark.parametrize("how", ["hybridized", "imperative"])
+def test_after_repeated_skips_the_summary_names_the_cure(how, tmp_path, monkeypatch, capsys):
+    def summary(value, *options):
+        mxamp.deinit()
+        options = "--amp", "float16", *options
+        run_here(tmp_path, monkeypatch, OVERFLOWING_SCRIPT, *options, arguments=[how, value])
+        return capsys.readouterr().err
+
+    failed = summary("1")
+    assert "4 skipped" in failed and "--exclude hot_fwd\n" in failed
+    cured = summary("1", "--exclude", "hot_fwd")
+    assert "0 skipped" in cured and "--exclude" not in cured
+    bad_data = summary("nan")
+    assert "4 skipped" in bad_data and "--exclude" not in bad_data
