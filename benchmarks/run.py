@@ -62,6 +62,11 @@ NOTES = {
 }
 MODELS = whole_step.WORKLOADS
 FAMILIES = ["alexnet", "vgg11", "densenet121", "inceptionv3", "squeezenet", "mobilenet"]
+# Workload: the least gain over float32 that mxamp's own operators should bring in bfloat16.
+OWN_OPERATORS = {"lstm": 2.3, "bert-layer": 1.8, "unet": 1.6}
+OWN_OPERATORS |= {f"{name}-inference": least for name, least in OWN_OPERATORS.items()}
+OWN_OPERATORS |= {"gru": 1.7, "bilstm": 1.7, "decoder": 1.7, "cells": 1.4}
+OWN_OPERATORS |= {"resnet18-imperative": 1.6, "bert-layer-imperative": 1.5}
 # (workload, figure, numerator, denominator, at least, at most)
 TARGETS = [
     ("step-resnet50", "ms", "stock", "mxamp", 45, math.inf),
@@ -82,8 +87,12 @@ TARGETS = [
     *((name, "ms", "pytorch", "mxamp", 1, math.inf) for name in ("mlp", "resnet18", "resnet50")),
     *((name, "ms", "stock", "mxamp", 1.5, math.inf) for name in FAMILIES),
     ("mobilenetv2", "ms", "stock", "mxamp", 0.95, math.inf),
-    ("bert-layer", "ms", "stock", "mxamp", 1.3, math.inf),
-    *((name, "ms", "stock", "mxamp", 1.8, math.inf) for name in MODELS if "inference" in name),
+    *((name, "ms", "stock", "mxamp", least, math.inf) for name, least in OWN_OPERATORS.items()),
+    ("lstm", "ms", "pytorch", "mxamp", 1, math.inf),
+    ("bert-layer", "ms", "pytorch", "mxamp", 1.1, math.inf),
+    *((name, "peak_mb", "mxamp", "stock", 0, 0.8) for name in ("bert-layer", "decoder")),
+    *((name, "peak_mb", "mxamp", "stock", 0, 1) for name in ("lstm", "resnet18-imperative", "bert-layer-imperative")),
+    *((name, "ms", "stock", "mxamp", 1.8, math.inf) for name in ("resnet18-inference", "resnet50-inference")),
     *((name, "peak_mb", "mxamp", "stock", 0, 0.8) for name in MODELS if "batch64" in name),
 ]
 

@@ -13,7 +13,7 @@ import mxamp
 
 import mxnet as mx
 import numpy as np
-from models import MODELS
+from models import MODELS, SMALL_MODELS
 from mxnet import autograd, gluon
 
 SETTINGS = {"learning_rate": 1e-5, "momentum": 0.9}
@@ -35,9 +35,18 @@ WORKLOADS = {
     **{name: Workload(name) for name in MODELS},
     **{name: Workload(name, ("cast_model", *TORCH)) for name in ("resnet18", "resnet50")},
     "mlp": Workload("mlp", ("cast_model", "pytorch")),
-    **{f"{name}-inference": Workload(name, training=False) for name in ("resnet18", "resnet50")},
+    "lstm": Workload("lstm", ("pytorch",), measures_memory=True),
+    "bert-layer": Workload("bert-layer", ("pytorch",), measures_memory=True),
+    "decoder": Workload("decoder", measures_memory=True),
+    **{
+        f"{name}-inference": Workload(name, training=False)
+        for name in ("resnet18", "resnet50", "lstm", "bert-layer", "unet")
+    },
     "mlp-static": Workload("mlp", ("cast_model", "pytorch"), hybridize=STATIC),
-    "resnet18-imperative": Workload("resnet18", hybridize=None),
+    **{
+        f"{name}-imperative": Workload(name, hybridize=None, measures_memory=True)
+        for name in ("resnet18", "bert-layer")
+    },
     "resnet18-float16": Workload("resnet18", dtype="float16", measures_memory=True),
     **{
         f"{name}-batch64{suffix}": Workload(name, hybridize=flags, batch=64, measures_memory=True)
@@ -54,7 +63,7 @@ def damp_residual(block: Any) -> None:
 
 
 def network_and_batch(workload: Workload) -> tuple[Any, Any, Any]:
-    model = MODELS[workload.model]
+    model = {**MODELS, **SMALL_MODELS}[workload.model]
     mx.random.seed(0)
     x = mx.nd.random.normal(shape=(workload.batch or model.shape[0], *model.shape[1:]))
     net = model.build()

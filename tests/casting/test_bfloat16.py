@@ -154,7 +154,7 @@ def test_dot_with_a_weight(hybrid, transpose_b, level, bfloat16_mode):
         for _ in range(2):
             with autograd.record():
                 net(nd.array(x)).backward()
-    assert ("FullyConnected" in ran) == (bfloat16_mode == "real")
+    assert ("dot" in ran) == (bfloat16_mode == "emulated")
     assert np.mean(values_of(net(nd.array(x))) == rounded(x @ w, "bfloat16")) > 0.98
     gradient = 2 * x.sum(axis=(0, 1))[:, None] * np.ones(96)
     assert (

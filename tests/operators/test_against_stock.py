@@ -300,7 +300,8 @@ def test_a_module_finds_its_arrays_and_follows_its_mode(name, form):
         needs_mxnet_kernels(name, form)
     net, inputs, _, _ = prepared(name)
     names = [f"data{i}" for i in range(len(inputs))]
-    symbol = net(*map(mx.sym.var, names))
+    y = net(*map(mx.sym.var, names))
+    symbol = mx.sym.Group([mx.sym.BlockGrad(y), mx.sym.MakeLoss(mx.sym.sin(y))])
 
     def results():
         module = mx.mod.Module(symbol, names, None)
@@ -309,11 +310,12 @@ def test_a_module_finds_its_arrays_and_follows_its_mode(name, form):
             [mx.io.DataDesc(k, x.shape, layout=a) for k, x, a in zip(names, inputs, layouts)]
         )
         module.set_params({k: p.data() for k, p in net.collect_params().items()}, {})
-        module.init_optimizer(optimizer_params={"learning_rate": 0.01})
+        module.init_optimizer(optimizer_params={"learning_rate": 0.003})
         mx.random.seed(0)
         module.forward(mx.io.DataBatch(inputs), is_train=True)
-        module.backward([nd.random.normal(shape=module.get_outputs()[0].shape)])
+        module.backward()
         module.update()
+        nd.waitall()  # or MXNet's Dropout may learn of the next mode before its backward pass
         module.forward(mx.io.DataBatch(inputs), is_train=False)
         return [values_of(module.get_outputs()[0])]
 
