@@ -18,7 +18,10 @@ WORKLOADS = {
         f"{name}-imperative": Workload(name, hybridize=None)
         for name in ["resnet18", "bert-layer", "lstm", *SMALL_MODELS]
     },
-    **{f"{name}-inference": Workload(name, training=False) for name in ["bert-layer", "lstm", *SMALL_MODELS]},
+    **{
+        f"{name}-inference": Workload(name, training=False)
+        for name in ["bert-layer", "lstm", *SMALL_MODELS]
+    },
 }
 
 
@@ -36,7 +39,11 @@ def main() -> None:
     print(f"\n{'':28}{HEADING}")
     for name in options.only:
         result = compare(partial(plain_step, name), options.dtype, options.turns)
-        is_slower = result.speedup < 0.95 if result.stock_ms > 2 else result.switch_ms > result.stock_ms + 0.3
+        is_slower = (
+            result.speedup < 0.95
+            if result.stock_ms > 2
+            else result.switch_ms > result.stock_ms + 0.3
+        )
         print(f"{name:28}{result}{'  SLOWER' * bool(is_slower)}", flush=True)
 
 

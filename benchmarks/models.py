@@ -80,7 +80,10 @@ class UNet(gluon.HybridBlock):
         super().__init__()
 
         def pair(width: int) -> Any:
-            layers = [(nn.Conv2D(width, 3, padding=1), nn.BatchNorm(), nn.Activation("relu")) for _ in "12"]
+            layers = [
+                (nn.Conv2D(width, 3, padding=1), nn.BatchNorm(), nn.Activation("relu"))
+                for _ in "12"
+            ]
             return chain(*layers[0], *layers[1])
 
         self.down, self.up = chain(*map(pair, widths)), chain(*map(pair, widths[-2::-1]))
@@ -127,7 +130,9 @@ MODELS = {
 }
 # These are too small to gain from bfloat16. "fastest" must not slow them.
 SMALL_MODELS = {
-    "small-mlp": Model(lambda: chain(nn.Dense(64, "relu"), nn.Dense(64, "relu"), nn.Dense(10)), (32, 20)),
+    "small-mlp": Model(
+        lambda: chain(nn.Dense(64, "relu"), nn.Dense(64, "relu"), nn.Dense(10)), (32, 20)
+    ),
     "small-cells": Model(lambda: Unrolled(40, 24), (32, 24, 40)),
     "small-conv1d": Model(narrow_convolutions, (32, 8, 96)),
     "small-attention": Model(lambda: EncoderLayer(32, 4), (16, 20, 32)),

@@ -91,8 +91,14 @@ TARGETS = [
     ("lstm", "ms", "pytorch", "mxamp", 1, math.inf),
     ("bert-layer", "ms", "pytorch", "mxamp", 1.1, math.inf),
     *((name, "peak_mb", "mxamp", "stock", 0, 0.8) for name in ("bert-layer", "decoder")),
-    *((name, "peak_mb", "mxamp", "stock", 0, 1) for name in ("lstm", "resnet18-imperative", "bert-layer-imperative")),
-    *((name, "ms", "stock", "mxamp", 1.8, math.inf) for name in ("resnet18-inference", "resnet50-inference")),
+    *(
+        (name, "peak_mb", "mxamp", "stock", 0, 1)
+        for name in ("lstm", "resnet18-imperative", "bert-layer-imperative")
+    ),
+    *(
+        (name, "ms", "stock", "mxamp", 1.8, math.inf)
+        for name in ("resnet18-inference", "resnet50-inference")
+    ),
     *((name, "peak_mb", "mxamp", "stock", 0, 0.8) for name in MODELS if "batch64" in name),
 ]
 

@@ -66,4 +66,6 @@ def compare(make_step: Callable[[], Callable[[], None]], dtype: str, turns: int)
         pipe.send(False)
         worker.join()
     (stock, switch), peaks = found[..., 0].T, found[-1, :, 1]
-    return Result(np.median(stock), np.median(switch), np.median(stock / switch), peaks[1] / peaks[0])
+    return Result(
+        np.median(stock), np.median(switch), np.median(stock / switch), peaks[1] / peaks[0]
+    )

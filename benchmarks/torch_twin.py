@@ -21,7 +21,9 @@ class Residual(torch.nn.Module):
 class Lstm(torch.nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.layers = torch.nn.LSTM(block._input_size, block._hidden_size, block._num_layers, batch_first=True)
+        self.layers = torch.nn.LSTM(
+            block._input_size, block._hidden_size, block._num_layers, batch_first=True
+        )
         for name, param in self.layers.named_parameters():
             kind, source, layer = name.split("_")
             theirs = getattr(block, f"{layer}_{source[0]}2h_{kind}")

@@ -31,6 +31,10 @@ def own_parameters(block: Any) -> list[Parameter]:
     return [*block.params.values(), *block._reg_params.values()]
 
 
+def has_frozen_parameter(block: Any) -> bool:
+    return any(param._grad_req == "null" for param in block._params._params.values())
+
+
 def opens_name_scope(block: Any) -> bool:
     """If not, its operators are named as its caller's are."""
     return not block._empty_prefix

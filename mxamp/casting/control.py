@@ -17,7 +17,7 @@ from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.graph_pass import SCOPE_ATTR
-from mxamp.casting.hooks import blocks, executors, functions, imperative, owners
+from mxamp.casting.hooks import blocks, executors, functions, imperative, owners, shortcut
 from mxamp.casting.policy import Policy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ def _entry_points() -> list[Replacement]:
         imperative.run_operator,
         blocks.cached_graph_for,
         executors.bind_executor,
-        imperative.is_left_alone,
+        shortcut.is_left_alone,
     )
     call_function = functools.partial(functions.call_function, hooks_held)
     return [

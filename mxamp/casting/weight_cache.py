@@ -35,6 +35,7 @@ class WeightCache:
         casts = Graph(weights, graph.attrs)
         self._sources = [variable.name for variable in casts.variables]
         self._program = Program(casts) if weights else None
+        self.holds_weights = bool(weights)
         self._lock = threading.Lock()  # several threads may serve one model
         self.clear()
 

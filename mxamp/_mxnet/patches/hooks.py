@@ -26,8 +26,8 @@ class Handlers(NamedTuple):
     cached_graph: Callable[[Any, Any], Any]
     # (executor group, device index, input descriptions, bind) -> executor; bind() is MXNet's
     bind: Callable[[Any, int, list[Any], Callable[[], Any]], Any]
-    # operator -> whether this call needs no handler at all
-    is_left_alone: Callable[[str], bool] = lambda _: False
+    # (operator, inputs, attribute values) -> whether this call needs no handler at all
+    is_left_alone: Callable[..., bool] = lambda *_: False
 
 
 def block_being_traced() -> Any:
@@ -72,7 +72,7 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
         handle: int, inputs: Sequence[NDArray], keys: Any, values: Any, out: Any, *flags: bool
     ) -> Any:
         op = name_of_handle(handle)
-        if handlers.is_left_alone(op):
+        if handlers.is_left_alone(op, inputs, values):
             return plain_invoke(handle, inputs, keys, values, out, *flags)
         # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
         values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]

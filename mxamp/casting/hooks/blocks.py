@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from mxamp.casting.graph_pass import (
     plan_graph,
     stored_entry,
 )
-from mxamp.casting.hooks import stepwise
+from mxamp.casting.hooks import shortcut, stepwise
 from mxamp.casting.hooks.imperative import refuse_low_statistics, shared_weight
 from mxamp.casting.policy import Policy
 from mxamp.casting.weight_cache import WeightCache
@@ -87,7 +87,7 @@ class _Call(NamedTuple):
     block: Block
 
     def __call__(self, *arrays: NDArray) -> Any:
-        return self.variants.run(self.block, self.policy, arrays)
+        return self.variants.call(self.block, self.policy, arrays)
 
     def _register_op_hook(self, *hook: object) -> None:
         """Gluon calls this before each run; the variant that runs gets the hook in `run`."""
@@ -97,6 +97,7 @@ class _Variant(NamedTuple):
     op: Any
     names: list[str] | None  # of its inputs; None for those of the block's own graph
     cache: WeightCache | None
+    is_unchanged: bool  # it computes just as the block's own graph does
 
 
 class _Data(NamedTuple):
@@ -122,7 +123,7 @@ class _Setting(NamedTuple):
 
 
 class _Variants:
-    def __init__(self, block: Block, plain_op: object) -> None:
+    def __init__(self, block: Block, plain_op: Any) -> None:
         self.plain_op = plain_op
         self._symbol = cached_symbol(block)
         graph = Graph.from_symbol(self._symbol)
@@ -140,10 +141,25 @@ class _Variants:
         self._planned: dict[_Setting, list[tuple[CastGraph, _Variant]]] = {}
         self._by_shapes: dict[tuple[_Setting, tuple[Shape, ...]], tuple[_Variant, list[Layer]]] = {}
         self._by_graph: dict[tuple[str, bool], _Variant] = {}
+        self._unchanged, self._operators = shortcut.Unchanged(), _operators_of(graph)
         self._cache_in_use: WeightCache | None = None
         self._lock = threading.RLock()  # several threads may serve one model
 
-    def run(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
+    def call(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
+        key = None
+        if shortcut.is_open() and not self.scope_dtypes:
+            data = [arrays[place] for place in self._data_places]
+            key = shortcut.key_of(
+                data, policy, *map(dtype_of, data), *map(_REQUEST, self._parameters)
+            )
+            if self._unchanged.recalls(key):
+                forward_op_hook(block, self.plain_op)
+                return self.plain_op(*arrays)
+        return self._run(block, policy, arrays, key)
+
+    def _run(
+        self, block: Block, policy: Policy | None, arrays: Sequence[NDArray], shortcut_key: Hashable
+    ) -> Any:
         ctx, is_recording = arrays[0].context, mx.autograd.is_recording()
         backends = backends_for(ctx) if policy else None
         dtypes = (policy.dtype, *self.scope_dtypes) if policy else ()
@@ -174,6 +190,10 @@ class _Variants:
         variant, layers = self._by_shapes.get(key) or self._add(block, key, arrays)
         if observer:
             observer(layers)
+        if shortcut_key and variant.is_unchanged:
+            self._unchanged.note(shortcut_key, layers)
+            forward_op_hook(block, self.plain_op)
+            return self.plain_op(*arrays)
         forward_op_hook(block, variant.op)
         if variant.cache is not (earlier := self._cache_in_use):
             self._cache_in_use = variant.cache
@@ -284,11 +304,19 @@ class _Variants:
         if key not in self._by_graph:
             data = {loss_layers.SCALE_VARIABLE, *(self._names[i] for i in self._data_places)}
             cache = WeightCache(graph, set(self._names) - data) if caches_weights else None
+            cache = cache if cache and cache.holds_weights else None
             graph = cache.graph if cache else graph
             names = [variable.name for variable in graph.variables]
             op = make_cached_op(block, graph.to_symbol(), [name in data for name in names])
-            self._by_graph[key] = _Variant(op, None if names == self._names else names, cache)
+            is_unchanged = _operators_of(graph) == self._operators
+            self._by_graph[key] = _Variant(
+                op, None if names == self._names else names, cache, is_unchanged
+            )
         return self._by_graph[key]
+
+
+def _operators_of(graph: Graph) -> list[str]:
+    return [node.op for node in graph.all_nodes()]
 
 
 def _describe(array: NDArray, is_particular: bool, is_recording: bool) -> _Data:

@@ -19,12 +19,11 @@ from mxamp._mxnet.arrays import (
 from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated
-from mxamp._mxnet.runtime import is_built_with
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for
 from mxamp.casting.backends.interface import Backend, with_accumulating_cast
 from mxamp.casting.decisions import Decision
-from mxamp.casting.hooks import owners
+from mxamp.casting.hooks import owners, shortcut
 from mxamp.casting.hooks.shared_weights import for_this_use
 from mxamp.casting.lowering import Call, Operand, Substitute, ValueType, stored
 from mxamp.casting.policy import Policy, Role, wide_positions
@@ -35,19 +34,6 @@ from mxamp.graph.ir import Entry, Graph, Node, is_set
 from mxamp.kernels.operators import NATIVE_PREFIX
 
 Run = Callable[[Sequence[NDArray], Any], Any]
-_ALWAYS_SEEN = table.LOW | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
-
-
-def is_left_alone(op: str) -> bool:
-    """A quick answer for most calls under "fastest", where a CPU hands Python no low arrays."""
-    if op in _ALWAYS_SEEN:
-        return False
-    process, thread = scope.process, scope.thread
-    policy = thread.scopes[-1].policy if thread.scopes else process.policy
-    if policy is None or policy.dtype != FASTEST or policy.low or is_built_with("CUDA"):
-        return False
-    is_watched = thread.tap or thread.observer or thread.exclusions or process.exclusions
-    return not (is_watched or process.has_bfloat16_weights)
 
 
 def run_operator(
@@ -149,10 +135,14 @@ def run_cast(
     operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
     lowering = lower(backend, policy, use)
-    if observer := scope.current_observer():
-        name = layer or scope.thread.owner.prefix + op.lower()
-        observer(Decision(backend, policy, use, lowering, [(name, op)]).layers())
+    observer, name = scope.current_observer(), layer or scope.thread.owner.prefix + op.lower()
+    layers = Decision(backend, policy, use, lowering, [(name, op)]).layers() if observer else []
+    if observer:
+        observer(layers)
     if not lowering.substitute and lowering.output == stored(FLOAT32) and {*dtypes}.isdisjoint(LOW):
+        is_usual = {*dtypes} == {FLOAT32} and not any(operand.is_sparse for operand in operands)
+        if policy.dtype == FASTEST and is_usual:
+            shortcut.note_left_alone(op, inputs, attrs.values(), layers)
         return run(inputs, out)
     if is_recording and not set(dtypes).isdisjoint(LOW):
         # It was lowered for the low weights that these stand for, so that every use runs alike.

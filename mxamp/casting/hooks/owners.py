@@ -67,7 +67,8 @@ def call_block(plain: Callable[..., object], block: Block, *args: object) -> obj
             params = (param for each in descendants(block) for param in own_parameters(each))
             found = filter(None, map(repairs.get, params))
             thread.exclusions = tuple(dict.fromkeys([*exclusions, *found]))
-        matches = [each.has_block(block) for each in scope.current_exclusions()]
+        in_force = scope.current_exclusions()
+        matches = in_force and [each.has_block(block) for each in in_force]
         names = (
             (block.prefix, {}) if opens_name_scope(block) else (outer.prefix, outer.counts or {})
         )

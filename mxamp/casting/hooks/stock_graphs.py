@@ -67,6 +67,8 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
         _is_stock(block) and len(args) == 1 and type(args[0]) in (mx.nd.NDArray, mx.np.ndarray)
     ):
         return None
+    if is_hybridized_or_hooked(block):
+        return None
     blocks = list(descendants(block))
     if not (any(isinstance(x, _CONVOLUTION) for x in blocks) and _is_wanted(args[0])):
         return None

@@ -1,0 +1,84 @@
+"""Under "fastest", the calls that the rules leave as they are go straight to MXNet.
+
+On a CPU that setting never hands Python a low array, so such a call needs no look at its dtypes.
+For a small model, asking the rules each time would take as long as the operators do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.dtypes import FASTEST
+from mxamp._mxnet.gluon import has_frozen_parameter
+from mxamp._mxnet.runtime import is_built_with
+from mxamp._util.runtime import runtime
+from mxamp.casting import scope, table
+from mxamp.casting.decisions import Layer
+from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS
+
+_MAY_CHANGE = table.LOW | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
+_MAX_REMEMBERED = 4096
+
+
+class Unchanged(dict[Hashable, Sequence[Layer]]):
+    """Calls that were left as they are, each with what an observer was told of it."""
+
+    def note(self, key: Hashable, layers: Sequence[Layer]) -> None:
+        if len(self) >= _MAX_REMEMBERED:
+            self.clear()
+        self[key] = layers
+
+    def recalls(self, key: Hashable) -> bool:
+        layers = self.get(key)
+        if layers is not None and scope.process.observer:
+            scope.process.observer(layers)
+        return layers is not None
+
+    def close(self) -> None:
+        self.clear()
+
+
+_unchanged = runtime.process_state(Unchanged)
+
+
+def is_open() -> bool:
+    process, thread = scope.process, scope.thread
+    policy = thread.scopes[-1].policy if thread.scopes else process.policy
+    if policy is None or policy.dtype != FASTEST or policy.low or is_built_with("CUDA"):
+        return False
+    is_watched = thread.tap or thread.observer or thread.exclusions or process.exclusions
+    return not (is_watched or process.has_bfloat16_weights)
+
+
+def key_of(arrays: Iterable[NDArray], *more: Hashable) -> Hashable:
+    shapes = (array.shape for array in arrays)
+    return (
+        scope.current_policy(),
+        mx.autograd.is_recording(),
+        mx.autograd.is_training(),
+        *more,
+        *shapes,
+    )
+
+
+def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> bool:
+    if not is_open():
+        return False
+    return op not in _MAY_CHANGE or _unchanged.recalls(_call_key(op, inputs, values))
+
+
+def note_left_alone(
+    op: str, inputs: Sequence[NDArray], values: Iterable[object], layers: Sequence[Layer]
+) -> None:
+    if is_open() and (key := _call_key(op, inputs, values)):
+        _unchanged.note(key, layers)
+
+
+def _call_key(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> Hashable:
+    """None for a call whose lowering depends on more than its shapes."""
+    if op != "FullyConnected":
+        return None if op in REPAIRS else key_of(inputs[:2], op, str(list(values)))
+    block = scope.thread.owner.block
+    is_plain = block is not None and not has_frozen_parameter(block)
+    return key_of(inputs[:1], op, str(list(values))) if is_plain else None
