@@ -63,13 +63,12 @@ def _computation_hooks(follower: Follower) -> list[Replacement]:
 
     def invoke(handle: int, inputs: Any, keys: Any, values: Any, out: Any, *flags: bool) -> Any:
         if not follower.is_following or _thread.is_inside_follower:
-            result = plain_invoke(handle, inputs, keys, values, out, *flags)
-        else:
-            result = _unfollowed(
-                follower.computing,
-                *(name_of_handle(handle), inputs, dict(zip(keys, values)), out),
-                lambda given: plain_invoke(handle, given, keys, values, out, *flags),
-            )
+            return plain_invoke(handle, inputs, keys, values, out, *flags)
+        result = _unfollowed(
+            follower.computing,
+            *(name_of_handle(handle), inputs, dict(zip(keys, values)), out),
+            lambda given: plain_invoke(handle, given, keys, values, out, *flags),
+        )
         return (
             as_outputs_of_one_operator(result) if type(result) is list and out is None else result
         )

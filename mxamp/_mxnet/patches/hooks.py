@@ -13,7 +13,8 @@ from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.operators import name_of_handle
+from mxamp._mxnet.operators import lean_form_of, name_of_handle
+from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement
 
 _TRACE_CODE = mx.gluon.HybridBlock._get_graph.__code__
@@ -66,6 +67,7 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
     numpy_api = sys.modules["mxnet.ndarray.numpy._op"]._api_internal
     group_class = mx.mod.executor_group.DataParallelExecutorGroup
     plain_invoke, plain_tensordot = register._imperative_invoke, numpy_api.tensordot
+    direct_invoke = lean_form_of(plain_invoke)
     plain_bind = group_class._bind_ith_exec
 
     def invoke(
@@ -73,14 +75,16 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
     ) -> Any:
         op = name_of_handle(handle)
         if handlers.is_left_alone(op, inputs, values):
-            return plain_invoke(handle, inputs, keys, values, out, *flags)
+            return direct_invoke(handle, inputs, keys, values, out, *flags)
         # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
         values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]
 
         def run(inputs: Sequence[NDArray], out: Any) -> Any:
             return plain_invoke(handle, inputs, keys, values, out, *flags)
 
-        return handlers.operator(op, inputs, dict(zip(keys, values)), out, run)
+        result = handlers.operator(op, inputs, dict(zip(keys, values)), out, run)
+        is_several = type(result) is list and out is None
+        return as_outputs_of_one_operator(result) if is_several else result
 
     def tensordot(a: NDArray, b: NDArray, axes: Any) -> NDArray:
         def run(inputs: Sequence[NDArray], out: None) -> NDArray:
