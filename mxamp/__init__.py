@@ -24,6 +24,7 @@ from mxamp.optim.adagrad import AdaGrad
 from mxamp.optim.adamw import AdamW
 from mxamp.scaling.scaler import LossScaler
 from mxamp.tools.audit import audit
+from mxamp.tools.explain import explain
 from mxamp.tools.export import export_onnx
 from mxamp.tools.migrate import migrate
 from mxamp.tools.monitor import Monitor
@@ -58,6 +59,7 @@ __all__ = [
     "convert_symbol",
     "deinit",
     "diagnose",
+    "explain",
     "export_onnx",
     "init",
     "init_module",

@@ -25,7 +25,7 @@ from mxamp.report.text import as_json, as_text, inspection_text
 from mxamp.tools.audit import audit
 from mxamp.tools.check import check
 from mxamp.tools.export import export_onnx
-from mxamp.tools.info import facts, thread_advice
+from mxamp.tools.info import facts, operator_facts, thread_advice
 from mxamp.tools.inspection import inspect_checkpoint
 from mxamp.tools.migrate import migrate
 from mxamp.tools.run import check_script, run_script, switched_on
@@ -110,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     run = add("run", _prepare_run, "Run an unedited script, with mxamp for mxnet.contrib.amp.")
     run.add_argument(
         "--amp",
-        choices=("float16", "bfloat16"),
+        choices=("fastest", "float16", "bfloat16"),
         help="train in mixed precision, whether or not the script knows of it",
     )
     run.add_argument(
@@ -283,4 +283,5 @@ def _info(_: argparse.Namespace) -> int:
 def _check(_: argparse.Namespace) -> int:
     _print("Training a small network in each precision; figures are against float32.")
     _print(f"{thread_advice()}.")
+    _print(f"Operators: {operator_facts()}.")
     return 0 if check(_print) else _OVER_TOLERANCE

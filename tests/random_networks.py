@@ -24,7 +24,7 @@ class RandomNetwork(gluon.HybridBlock):
         self.x, self.steps = nd.random.normal(shape=shape), []
         values = [self.x]
         makers = [self._convolution] * 3 + [self._norm, self._activation, self._join] * 2
-        makers += [self._pooling, self._other]
+        makers += [self._pooling, self._other] + [self._reshaped] * 2 * (seed % 2)
         chosen = [self._convolution, *dice.choices(makers, k=dice.randint(2, 8))]
         for make in chosen + dice.choice([[], [self._dense], [self._dense, self._activation]]):
             step, sources = make([value.shape for value in values])
@@ -91,6 +91,25 @@ class RandomNetwork(gluon.HybridBlock):
             lambda F, x: x + F.BlockGrad(x),
             lambda F, x: F.reshape_like(F.flatten(x), x),
         ]
+        return self._dice.choice(functions), [-1]
+
+    def _reshaped(self, shapes):
+        """Through a view with other axes than the array behind it, and back."""
+        pool = {"pool_type": self._dice.choice(["max", "avg"])}
+        channels, rest = shapes[-1][1], (0,) * self._dims
+        functions = [lambda F, x: F.reshape_like(F.tanh(F.reshape(x, (0, 0, -1))), x)]
+        if self._dims < 3:
+            ones = (1,) * (self._dims + 1)
+            functions += [
+                lambda F, x: F.Pooling(F.expand_dims(x, 2), ones, global_pool=True, **pool).reshape(
+                    (0, -3, *rest)
+                ),
+                lambda F, x: F.Pooling(F.expand_dims(x, 2), ones, **pool).reshape((0, -3, *rest)),
+            ]
+        if channels % 2 == 0:  # ShuffleNet's
+            functions.append(
+                lambda F, x: F.swapaxes(x.reshape((0, -4, 2, -1, -2)), 1, 2).reshape((0, -3, -2))
+            )
         return self._dice.choice(functions), [-1]
 
     def _dense(self, shapes):

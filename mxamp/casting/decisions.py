@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +18,14 @@ from mxamp.graph.ir import Entry, Graph, integers, is_set
 from mxamp.graph.shapes import Shape, Shapes
 
 
+class Form(Enum):
+    """How a layer came to be run."""
+
+    HYBRIDIZED = "in a graph of the user's"
+    TRACED = "in a graph that mxamp made of Gluon's own layers"
+    SINGLE = "by itself"
+
+
 class Layer(NamedTuple):
     """One operator of a model, as a user is told of it."""
 
@@ -27,7 +36,7 @@ class Layer(NamedTuple):
     reason: str
     advice: str
     multiplications: int  # of a matrix product; 0 for other operators
-    is_in_graph: bool
+    form: Form
 
 
 class Decision(NamedTuple):
@@ -39,7 +48,7 @@ class Decision(NamedTuple):
     nodes: Sequence[tuple[str, str]]
     operands: Sequence[Entry] = ()  # in the graph on which shapes are inferred
 
-    def layers(self) -> list[Layer]:
+    def layers(self, form: Form) -> list[Layer]:
         lowering, call = self.lowering, self.call
         dtype, kernel = lowering.precision, "MXNet"
         if isinstance(lowering.substitute, Native):
@@ -56,7 +65,7 @@ class Decision(NamedTuple):
                 lowering.reason,
                 advice,
                 work * (op == call.op),
-                call.in_graph,
+                form,
             )
             for name, op in self.nodes
         ]

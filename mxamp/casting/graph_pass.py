@@ -18,6 +18,7 @@ from mxamp.casting.decisions import CastGraph, Decision
 from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueType, rounded, stored
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
+from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.casting.rules.registry import PATTERNS, Match
 from mxamp.casting.rules.unrolled import with_cells_rolled_up
 from mxamp.graph.analyses import (
@@ -107,7 +108,11 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
     is_plain = not options.sparse and set(options.dtypes.values()).isdisjoint(["float64"])
     if options.shapes and is_plain and not options.keeps_order:
         graph = with_cells_rolled_up(graph, rolling_scope)
-    return CastPass.run(graph, options)
+    cast = CastPass.run(graph, options)
+    # Without shapes the graph is being converted for the user, and gains nothing but casts.
+    if options.shapes and not options.backends.float16.runs_on_cpu and not options.marks_layers:
+        cast.graph = with_casts_apart_from_rectifiers(cast.graph)
+    return cast
 
 
 def depends_on_shapes(dtypes: Collection[str | None]) -> bool:

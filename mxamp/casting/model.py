@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 from mxamp._mxnet import Block, LowDtype, NDArray, Parameter, Symbol, mx
 from mxamp._mxnet.arrays import (
@@ -32,9 +32,11 @@ from mxamp._mxnet.gluon import (
     stored_arrays,
 )
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches.hooks import around
 from mxamp._util.mixins import Mixin, mix_in, original_class
+from mxamp._util.runtime import Patch, runtime
 from mxamp.casting import scope, table
-from mxamp.casting.control import keep_hooks, keep_hooks_for, precision
+from mxamp.casting.control import HOOKS, keep_hooks, keep_hooks_for, precision
 from mxamp.casting.exclusion import Excluded, Exclusion, as_list
 from mxamp.casting.graph_pass import STORAGE_ATTR, stored_entry
 from mxamp.casting.hooks import owners
@@ -102,6 +104,18 @@ def cast_model(
     keep_hooks()  # for weights that are used many times
     _guard(block, dtype)
     return block
+
+
+def _cast_by_name(plain: Callable[..., object], block: Block, dtype: object) -> object:
+    """Gluon's `cast` knows no "bfloat16", and most operators could not take what it would make."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        cast_model(block, "bfloat16")
+        return None
+    return plain(block, dtype)
+
+
+_CASTS = (mx.gluon.Block, mx.gluon.SymbolBlock, _nn.BatchNorm.__base__, mx.gluon.rnn.LSTM.__base__)
+runtime.put_beneath(HOOKS, Patch(lambda: [around(kind, "cast", _cast_by_name) for kind in _CASTS]))
 
 
 def is_cast(param: Parameter) -> bool:

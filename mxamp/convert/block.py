@@ -23,6 +23,7 @@ from mxamp._mxnet.gluon import cached_symbol, forget_graph, replace_symbol
 from mxamp._mxnet.patches.unrecorded import explain_next_backward
 from mxamp._util.files import PathLike
 from mxamp._util.messages import count, some
+from mxamp.casting import scope
 from mxamp.casting.backends import backends_for
 from mxamp.casting.graph_pass import depends_on_shapes
 from mxamp.casting.replay import emulated
@@ -176,7 +177,7 @@ class ModelBlock(mx.gluon.SymbolBlock):
         """None where a gradient, an emulation of float16 or a look at each layer is wanted."""
         if not self.is_fast or ctx.device_type != "cpu" or containers.has_op_hook(self):
             return None
-        if mx.autograd.is_recording() or mx.autograd.is_training():
+        if mx.autograd.is_recording() or mx.autograd.is_training() or scope.thread.observer:
             return None
         policy = scoped_policy() if self._is_low else current_policy()
         if (policy and policy.dtype == "float16") or any(map(is_sparse, inputs.values())):
@@ -185,13 +186,14 @@ class ModelBlock(mx.gluon.SymbolBlock):
         sizes = [size_class(array.shape) for array in inputs.values()] if policy else []
         backends = backends_for(ctx)
         key = (ctx, backends, policy, *map(dtype_of, inputs.values()), *sizes)
-        if key not in self._runners:
-            if len(self._runners) >= _MAX_RUNNERS:
-                del self._runners[next(iter(self._runners))]
+        # Other threads may be serving this model too, so each look at the runners stands alone.
+        if (runner := self._runners.get(key)) is None:
+            for old in list(self._runners)[: 1 - _MAX_RUNNERS]:
+                self._runners.pop(old, None)
             read_params = partial(containers.values_on, self.params, ctx)
             plan = make_plan(self._graph(), inputs, read_params(), policy, backends)
-            self._runners[key] = Runner(plan, read_params, self._handed_out)
-        return self._runners[key](inputs)
+            runner = self._runners[key] = Runner(plan, read_params, self._handed_out)
+        return runner(inputs)
 
     def cast(self, dtype: object) -> None:
         self.is_fast = False  # the plan is for the dtypes in the file

@@ -63,7 +63,7 @@ class Kernels(ABC):
 
     @property
     def operators(self) -> Operators:
-        return Operators.none("the native kernels are not in use")
+        return Operators.none("the native library was not built, or MXAMP_KERNELS turns it off")
 
     def versions(self, arrays: Sequence[NDArray]) -> list[int] | None:
         """Numbers that change whenever an array is written, if they can be had. Waits."""

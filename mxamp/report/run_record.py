@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TypedDict
 
 from mxamp._util.files import atomic_path
+from mxamp.casting.usage import Usage
 from mxamp.errors import ModelFileError
 from mxamp.numerics.formats import FORMATS
 from mxamp.report.page import rendered
@@ -95,7 +96,7 @@ def append_line(file: BinaryIO, line: Line) -> None:
         data = data[file.write(data) :]
 
 
-def write_page(record: Path, page: Path) -> None:
+def write_page(record: Path, page: Path, usage: Usage | None = None) -> None:
     series: dict[str, Series] = {}
     with open(record, encoding="utf-8-sig", errors="replace") as lines:
         for number, text in enumerate(lines, 1):
@@ -109,6 +110,6 @@ def write_page(record: Path, page: Path) -> None:
                 series.setdefault(line["trainer"], Series()).add(line)
             except (KeyError, TypeError) as error:
                 raise ModelFileError(f"line {number} of {record} is not a Monitor's") from error
-    html = rendered("run.html", name=record.stem, series=series, formats=FORMATS)
+    html = rendered("run.html", name=record.stem, series=series, formats=FORMATS, usage=usage)
     with atomic_path(page) as scratch:
         scratch.write_bytes(html.encode())

@@ -26,7 +26,7 @@ def as_text(report: Report) -> str:
     lines = [report["verdict"], evidence(report), ""]
     if "params" in report["source"]:  # a prefix leaves the epoch open
         lines.insert(2, f"Read {' and '.join(report['source'].values())}.")
-    lines += _table(OUTPUT_HEADINGS, [output_cells(each) for each in report["outputs"]])
+    lines += table_lines(OUTPUT_HEADINGS, [output_cells(each) for each in report["outputs"]])
     if report.get("float32_layers"):
         lines += ["", f"In float32, after {count(report['runs'], 'run')}:"]
         lines += [f"  {each['name']}: {each['reason']}" for each in report["float32_layers"]]
@@ -88,10 +88,10 @@ def _layer_table(layers: Sequence[LayerRow]) -> list[str]:
     ]
     rest = len(layers) - len(rows)
     more = [f"and {count(rest, 'milder layer')}; --report and --json list all"] if rest else []
-    return _table(headings, rows) + more
+    return table_lines(headings, rows) + more
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def table_lines(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -59,6 +59,7 @@ def check(say: Callable[[str], None]) -> bool:
             say(_row(finding))
         agrees &= not any(finding.problem for finding in findings)
         say(f"Recommended on {ctx}: {recommendation(findings)}")
+    say('\nmxamp.init("fastest") chooses for each layer, and also gains where float32 is best.')
     return agrees
 
 

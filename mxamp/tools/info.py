@@ -29,12 +29,23 @@ def facts() -> Iterator[tuple[str, str]]:
     if isinstance(kernels, NativeKernels):
         reason += f"; {count(kernels.threads, 'thread')}"
     yield "CPU kernels", f"{kernels.name} ({reason})"
+    yield "Operators", operator_facts()
     on_a_gpu = "portable, with a CUDA kernel for Adagrad unless MXAMP_KERNELS=portable"
     yield "GPU kernels", on_a_gpu if gpus() else "none (no GPU found)"
     is_real, reason = bfloat16_choice()
     yield "bfloat16", f"{'real' if is_real else 'emulated'} ({reason})"
     yield "float16", "emulated on the CPU" + (", real on a GPU" if gpus() else "")
     yield "Threads", thread_advice()
+
+
+def operator_facts() -> str:
+    """Which of mxamp's own operators this machine has, and why it lacks the others."""
+    operators = cpu_choice()[0].operators
+    if operators.missing:
+        return f"MXNet's alone ({operators.missing})"
+    if operators.missing_products:
+        return f"mxamp's own, but for matrix products and RNN ({operators.missing_products})"
+    return f"mxamp's own ({operators.description})"
 
 
 def thread_advice() -> str:

@@ -17,6 +17,7 @@ from mxamp._mxnet.arrays import at_least_float32, stored_values
 from mxamp._mxnet.operators import call
 from mxamp._util.files import PathLike
 from mxamp.casting import scope
+from mxamp.casting.usage import Usage
 from mxamp.numerics.formats import FORMATS
 from mxamp.numerics.ranges import Range
 from mxamp.report.run_record import (
@@ -106,12 +107,12 @@ class Monitor:
             for watched in self._all_watched:
                 self._write(watched)
         with self._failure_reported():
-            self.write_page(self._path)
+            usage = scope.process.observer  # `mxamp run` has one
+            _write_page(self._path, usage if isinstance(usage, Usage) else None)
 
     @staticmethod
     def write_page(path: PathLike) -> None:
-        page = Path(path).with_suffix(".html") if Path(path).suffix == ".jsonl" else Path(path)
-        write_page(page.with_suffix(".jsonl"), page)
+        _write_page(path, None)
 
     def __enter__(self) -> Monitor:
         return self
@@ -168,6 +169,11 @@ class Monitor:
         if line := watched.unwritten:
             watched.unwritten, watched.written_scale = None, line["loss_scale"]
             append_line(self._file, line)
+
+
+def _write_page(path: PathLike, usage: Usage | None) -> None:
+    page = Path(path).with_suffix(".html") if Path(path).suffix == ".jsonl" else Path(path)
+    write_page(page.with_suffix(".jsonl"), page, usage)
 
 
 def _sample(gradient: NDArray, factor: float, dtype: str) -> GradientSample:

@@ -13,12 +13,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
 
-from mxamp._mxnet import LowDtype, mx
-from mxamp._mxnet.dtypes import low_dtype
+from mxamp._mxnet import ScopeDtype, mx
+from mxamp._mxnet.dtypes import FASTEST, scope_dtype
 from mxamp._mxnet.runtime import gpus
 from mxamp._util.messages import count, printable
 from mxamp.casting import scope
 from mxamp.casting.backends import bfloat16_choice
+from mxamp.casting.usage import Usage
+from mxamp.kernels import cpu_choice
 from mxamp.tools import old_numpy
 from mxamp.tools.monitor import Monitor
 from mxamp.tools.skip_advice import SkipAdvice
@@ -83,7 +85,7 @@ def check_script(script: str, is_module: bool) -> None:
 
 @contextmanager
 def switched_on(
-    dtype: LowDtype | None, exclude: Sequence[str], report: str | None
+    dtype: ScopeDtype | None, exclude: Sequence[str], report: str | None
 ) -> Iterator[None]:
     """The options of `mxamp run`. With a dtype, a summary goes to standard error at the end."""
     results: Counter[bool] = Counter()
@@ -102,31 +104,45 @@ def switched_on(
                 f"its batch is finite with these layers in float32: {printable(option)}"
             )
 
+    usage = Usage()
     with ExitStack() as stack:
+        if dtype is not None:  # first, so that it lasts until the report is written
+            scope.process.observer = usage
+            stack.callback(setattr, scope.process, "observer", None)
         if report is not None:
             stack.enter_context(Monitor(None, report))
         if dtype is not None:
-            if low_dtype(dtype) == "bfloat16":
+            if scope_dtype(dtype) != "float16":
                 bfloat16_choice()  # refuses a bad setting before the script starts
             init(dtype, auto=True, exclude=exclude)
             all_steppers.observers.append(tally)
             stack.callback(all_steppers.observers.remove, tally)
-            stack.callback(_print_summary, low_dtype(dtype), results, latest, report)
+            stack.callback(_print_summary, scope_dtype(dtype), results, latest, usage, report)
             stack.callback(advise, SkipAdvice(stack))
         yield
 
 
 def _print_summary(
-    dtype: str, results: Counter[bool], latest: dict[str, str], report: str | None
+    dtype: str, results: Counter[bool], latest: dict[str, str], usage: Usage, report: str | None
 ) -> None:
     advice.report_unmatched_exclusions()
     lines = [
         f"{count(sum(results.values()), 'step')}, {results[False]:,} skipped",
         *latest.values(),
         f"backend: {_backend(dtype)}",
+        *_work_done(usage),
         *([f"report: {printable(report)}"] if report else []),
     ]
     _tell(lines)
+
+
+def _work_done(usage: Usage) -> Iterator[str]:
+    if usage.total:
+        yield f"{usage.low_share:.0%} of the work ran in low precision"
+    for obstacle in usage.obstacles()[:1]:
+        yield f"largest obstacle: {obstacle}"
+    if apart := usage.not_hybridized():
+        yield str(apart)
 
 
 def _tell(lines: Sequence[str]) -> None:
@@ -136,6 +152,12 @@ def _tell(lines: Sequence[str]) -> None:
 
 
 def _backend(dtype: str) -> str:
+    if dtype == FASTEST:
+        is_real, reason = bfloat16_choice()
+        on_cpu = f"{'bfloat16 or float32 for each layer' if is_real else 'float32'} ({reason})"
+        operators = cpu_choice()[0].operators
+        on_cpu += f"; {operators.missing_products or 'own operators where they are faster'}"
+        return f"real float16 on a GPU; elsewhere {on_cpu}" if gpus() else on_cpu
     if dtype == "bfloat16":
         is_real, reason = bfloat16_choice()
         return f"{'real' if is_real else 'emulated'} bfloat16 ({reason})"

@@ -77,8 +77,8 @@ def diagnose_parameters(
     params: Sequence[Parameter], scaler: LossScaler, compute_loss: Callable[[], Losses]
 ) -> Diagnosis:
     lowest = probe_scale(scaler) if scaler.dynamic and scaler.enabled else scaler.loss_scale
-    policy, dtypes = scope.current_policy(), {name_of(param.dtype) for param in params}
-    is_bfloat16 = policy.dtype == "bfloat16" if policy else "bfloat16" in dtypes
+    in_use, dtypes = scope.low_dtype_in_use(), {name_of(param.dtype) for param in params}
+    is_bfloat16 = in_use == "bfloat16" if in_use else "bfloat16" in dtypes
     lower_scales = partial(scales_to_try, scaler, scaler.loss_scale)
     run = partial(_run, params, compute_loss)
     with control.hooks_held():
@@ -149,14 +149,14 @@ def _run(
         finally:
             scope.thread.tap = None
 
-    with _nothing_changed(params), control.excluding(Exclusion(excluded)):
+    with nothing_changed(params), control.excluding(Exclusion(excluded)):
         losses, gradients = scaled_gradients(tapped, params, scale)
         largest = largest_magnitude(x for each in gradients.values() for x in each)
         return Run(largest_magnitude(losses) < float("inf"), largest)
 
 
 @contextmanager
-def _nothing_changed(params: Sequence[Parameter]) -> Iterator[None]:
+def nothing_changed(params: Sequence[Parameter]) -> Iterator[None]:
     """The `Recorder` guards BatchNorm and MXNet's generator. A layer may update more by itself."""
     states = random.getstate(), numpy.random.get_state()
     frozen = [x for param in params if param.grad_req == "null" for x in stored_arrays(param)]

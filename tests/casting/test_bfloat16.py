@@ -1,6 +1,8 @@
 """Real bfloat16 against its emulation, float32 and numpy. Its graphs are checked on any CPU."""
 
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import mxamp
 from mxamp._mxnet import runtime
@@ -17,7 +19,7 @@ from model_cases import CASES, Function, chain, prepared
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 from random_networks import RandomNetwork
-from support import operators_run, relative_error, rounded, slow_unless, values_of
+from support import BFLOAT16, array, operators_run, relative_error, rounded, slow_unless, values_of
 
 needs_avx512 = pytest.mark.skipif(not runtime.onednn_bfloat16().runs, reason="needs AVX-512")
 # Written out, so that adding to the backend's list means adding to the random networks too.
@@ -311,3 +313,137 @@ def test_the_choice_of_backend(flags, env, is_real, reason, monkeypatch):
             assert bfloat16_choice()[0] == is_real and reason in bfloat16_choice()[1]
     finally:
         runtime.onednn_bfloat16.cache_clear()
+
+
+TAILS = {
+    "relu": lambda F, x: F.relu(x),
+    "relu after a sum": lambda F, x: F.relu(x + x),
+    "clip": lambda F, x: F.clip(x, 0, 6),
+    "relu after a logarithm": lambda F, x: F.relu(x),
+}
+
+
+@pytest.mark.parametrize("way", ["training", "inference", "loaded", "loaded, bad weight"])
+@pytest.mark.parametrize("tail", TAILS)
+def test_a_nan_shows_wherever_it_does_in_float32(tail, way, tmp_path, kernel_set, bfloat16_mode):
+    head = nn.HybridLambda(lambda F, x: F.log(x) if "logarithm" in tail else x * 2)
+    net = chain(head, nn.Conv2D(16, 1), nn.HybridLambda(TAILS[tail]), nn.Conv2D(16, 1))
+    net.initialize()
+    net.hybridize()
+    good = nd.random.uniform(1, 2, (4, 16, 3, 3))
+    net(good)
+    if "loaded" in way:
+        net.export(f"{tmp_path}/m")
+        net = mxamp.load_model(f"{tmp_path}/m-symbol.json", f"{tmp_path}/m-0000.params")
+    bad = good.copy()
+    for dtype in ("bfloat16", "fastest", None):
+        with mxamp.autocast(dtype or "float16", enabled=bool(dtype)):
+            assert "weight" in way or np.isfinite(values_of(net(good))).all()
+            if "weight" in way:
+                net(good)
+                next(iter(net.collect_params().values())).data()[0] = np.nan
+            else:
+                bad[1, 2, 1, 1] = -1 if "logarithm" in tail else np.nan
+            with autograd.record() if way == "training" else autograd.pause():
+                assert np.isnan(values_of(net(bad))[1, :, 1, 1]).all()
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_stored_weight_can_be_read_and_written_after_inference(hybrid, bfloat16_mode):
+    net = chain(nn.Conv2D(32, 3, use_bias=False), nn.Dense(64, use_bias=False))
+    net.initialize(mx.init.Xavier())
+    net.hybridize(hybrid)
+    x = nd.random.normal(shape=(16, 32, 4, 4))
+    net(x)
+    mxamp.cast_model(net, "bfloat16")
+    writes = [
+        lambda param, values: param.set_data(nd.array(values)),
+        lambda param, values: nd.array(values).copyto(param.data()),
+        lambda param, values: param.data().__setitem__(
+            slice(None), array(values, "bfloat16").asnumpy()
+        ),
+    ]
+    for write in writes:
+        before = values_of(net(x))
+        for param in net.collect_params().values():
+            write(param, param.data().astype("float32").asnumpy() * 2)
+        np.testing.assert_array_equal(values_of(net(x)), 4 * before)
+
+
+def test_inference_is_never_given_a_stored_weight_itself():
+    """oneDNN would leave it in a layout that MXNet cannot convert to or from float32."""
+    net, x = small_net()
+    net(x)
+    graph = Graph.from_symbol(net(mx.sym.var("data")))
+    params = net.collect_params()
+    shapes = {"data": x.shape, **{name: param.shape for name, param in params.items()}}
+    dtypes = {name: "bfloat16" for name in params if name.endswith("weight")}
+    known = {"training": False, "shapes": shapes, "parameters": params.keys()}
+    options = Options(Policy("bfloat16"), cpu_backends(real_bfloat16=True), dtypes, **known)
+    layers = [
+        n for n in cast_graph(graph, options).nodes if n.op in ("Convolution", "FullyConnected")
+    ]
+    assert len(layers) == 3 and not any(layer.inputs[1].node.is_variable for layer in layers)
+
+
+@pytest.mark.parametrize("way", ["hybridized", "imperative", "loaded", "converted"])
+def test_several_threads_serve_one_model(way, tmp_path, bfloat16_mode):
+    net, x = small_net()
+    net(x)
+    net.export(f"{tmp_path}/m")
+    net.hybridize(way != "imperative")
+    if way == "loaded":
+        net = mxamp.load_model(f"{tmp_path}/m-symbol.json", f"{tmp_path}/m-0000.params")
+    elif way == "converted":
+        net = mxamp.convert_hybrid_block(net, "bfloat16")
+    # Their sizes call for different plans, so the threads keep displacing each other's weights.
+    batches = [nd.random.normal(shape=(rows, 3, 6, 6)) for rows in (1, 2, 4, 8, 16, 32)]
+
+    def serve(batch):
+        return [in_bfloat16(net, batch) for _ in range(8)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(batches)) as pool:
+            served = list(pool.map(serve, batches))
+    finally:
+        sys.setswitchinterval(interval)
+    for batch, results in zip(batches, served):
+        for result in results:
+            np.testing.assert_allclose(result, in_bfloat16(net, batch), rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("layer", ["whole", "batch norm", "recurrent"])
+def test_cast_takes_bfloat16_by_name_under_init(layer, bfloat16_mode):
+    net, x = small_net()
+    if layer == "recurrent":
+        net, x = gluon.rnn.GRU(8), nd.random.normal(shape=(3, 2, 4))
+        net.initialize()
+    expected = values_of(net(x))
+    mxamp.init("bfloat16")
+    (net[1] if layer == "batch norm" else net).cast("bfloat16")
+    weight = next(iter(net.collect_params().values()))
+    assert (weight.data().dtype == BFLOAT16) == (layer != "batch norm")
+    assert relative_error([values_of(net(x))], [expected]) < 3e-2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "fastest"])
+def test_what_trains_in_float32_does_not_kill_the_process(dtype, kernel_set, bfloat16_mode):
+    """Each of these gives an operator a gradient in a oneDNN layout that it cannot take."""
+    both = gluon.contrib.nn.HybridConcurrent(axis=1)
+    both.add(nn.Conv2D(4, 3, padding=1), nn.Conv2D(4, 3, padding=1))
+    deeper = nn.HybridLambda(lambda F, x: F.expand_dims(x, 2))
+    for net, shape in [
+        (chain(both, nn.Conv2DTranspose(16, 2, 2)), (2, 3, 8, 8)),
+        (chain(nn.Conv2D(16, 1), deeper, nn.GlobalAvgPool3D()), (17, 32, 5, 7)),
+    ]:
+        net.initialize(mx.init.Xavier())
+        net.hybridize()
+        x, gradients = nd.random.normal(shape=shape), []
+        for enabled in (False, True):
+            with mxamp.autocast(dtype, enabled), autograd.record():
+                loss = net(x).square()
+            loss.backward()
+            gradients.append([values_of(p.grad()) for p in net.collect_params().values()])
+        assert relative_error(*gradients) < 2e-2

@@ -257,3 +257,14 @@ def test_groups_on_one_kind_of_device_share_its_backends():
     assert placed_backends(mx.gpu(), {"a": mx.gpu(1)})[0] != cpu_backends()
     with pytest.raises(mxamp.AmpError, match="no bfloat16 operators on a GPU"):
         backends_for(mx.gpu()).of("bfloat16")
+
+
+@pytest.mark.parametrize(
+    "rectify", [sym.relu, lambda x: sym.clip(x, 0, 6), lambda x: sym.Activation(x, "relu")]
+)
+def test_no_cast_is_fused_with_a_rectifier(rectify):
+    """A GPU's fused form of each turns a NaN into a number."""
+    symbol = rectify(dense(rectify(sym.LayerNorm(X))))
+    graph = for_gpu(symbol, shapes={"x": (2, 8)})
+    ops = [line.partition("(")[0] for line in outline(graph)]
+    assert ops[2:4] == ops[-2:] == ["_np_copy", "Cast"] and len(ops) == 8

@@ -14,6 +14,7 @@ from mxamp._mxnet import Block, NDArray, mx
 from mxamp._mxnet.arrays import is_sparse
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, name_of
 from mxamp._mxnet.gluon import (
+    TracedBlock,
     cached_inputs,
     cached_symbol,
     forward_op_hook,
@@ -24,7 +25,7 @@ from mxamp._mxnet.patches.autograd import is_differentiated
 from mxamp._util.runtime import runtime
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import Backends, backends_for
-from mxamp.casting.decisions import CastGraph, Decision, Layer
+from mxamp.casting.decisions import CastGraph, Decision, Form, Layer
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.graph_pass import (
     SCOPE_ATTR,
@@ -234,7 +235,8 @@ class _Variants:
                 )
                 planned.insert(0, (cast, variant))
                 decisions = cast.decisions
-            layers = [x for each in decisions if setting.is_explained for x in each.layers()]
+            form = Form.TRACED if isinstance(block, TracedBlock) else Form.HYBRIDIZED
+            layers = [x for each in decisions if setting.is_explained for x in each.layers(form)]
             if len(self._by_shapes) >= _MAX_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[key] = variant, layers

@@ -14,7 +14,8 @@ from mxamp._mxnet.runtime import without_fusion
 from mxamp._util.mixins import Mixin, mix_in
 from mxamp.casting import loss_layers, scope
 from mxamp.casting.backends import Backends, backends_for, cpu_backends
-from mxamp.casting.graph_pass import Options, cast_graph, in_float32
+from mxamp.casting.decisions import Form
+from mxamp.casting.graph_pass import Options, in_float32, plan_graph
 from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Graph, Node
 from mxamp.graph.rewrite import with_shapes
@@ -123,7 +124,12 @@ class _Planner:
     def _symbol_for(self, shapes: Shapes) -> Symbol:
         key = tuple(shapes.items())
         if key not in self._symbols:
-            graph = cast_graph(self._graph, replace(self._options, shapes=shapes))
+            observer = scope.current_observer()
+            options = replace(self._options, shapes=shapes, is_explained=observer is not None)
+            cast = plan_graph(self._graph, options)
+            if observer:  # once for each shape, since an executor runs unseen
+                observer([x for each in cast.decisions for x in each.layers(Form.HYBRIDIZED)])
+            graph = cast.graph
             layers = self_driven_layers(graph) if self._scales_gradients else []
             if layers or (self._scales_gradients and loss_layers.custom_operators(graph)):
                 graph = loss_layers.scale_gradients(graph, layers)

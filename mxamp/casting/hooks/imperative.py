@@ -22,7 +22,7 @@ from mxamp._mxnet.patches.autograd import is_differentiated
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for
 from mxamp.casting.backends.interface import Backend, with_accumulating_cast
-from mxamp.casting.decisions import Decision
+from mxamp.casting.decisions import Decision, Form
 from mxamp.casting.hooks import owners, shortcut
 from mxamp.casting.hooks.shared_weights import for_this_use
 from mxamp.casting.lowering import Call, Operand, Substitute, ValueType, stored
@@ -136,7 +136,11 @@ def run_cast(
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
     lowering = lower(backend, policy, use)
     observer, name = scope.current_observer(), layer or scope.thread.owner.prefix + op.lower()
-    layers = Decision(backend, policy, use, lowering, [(name, op)]).layers() if observer else []
+    layers = (
+        Decision(backend, policy, use, lowering, [(name, op)]).layers(Form.SINGLE)
+        if observer
+        else []
+    )
     if observer:
         observer(layers)
     if not lowering.substitute and lowering.output == stored(FLOAT32) and {*dtypes}.isdisjoint(LOW):

@@ -77,8 +77,8 @@ def note_left_alone(
 
 def _call_key(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> Hashable:
     """None for a call whose lowering depends on more than its shapes."""
+    owner = scope.thread.owner
     if op != "FullyConnected":
-        return None if op in REPAIRS else key_of(inputs[:2], op, str(list(values)))
-    block = scope.thread.owner.block
-    is_plain = block is not None and not has_frozen_parameter(block)
-    return key_of(inputs[:1], op, str(list(values))) if is_plain else None
+        return None if op in REPAIRS else key_of(inputs[:2], op, owner.prefix, str(list(values)))
+    is_plain = owner.block is not None and not has_frozen_parameter(owner.block)
+    return key_of(inputs[:1], op, owner.prefix, str(list(values))) if is_plain else None

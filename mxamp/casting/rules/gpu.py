@@ -6,6 +6,8 @@ from mxamp.casting.backends.interface import Platform
 from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.registry import rule
 from mxamp.casting.rules.site import WIDE, Site
+from mxamp.graph.ir import Entry, Graph, Node
+from mxamp.graph.rewrite import rewritten
 
 
 @rule(
@@ -38,3 +40,21 @@ def _batch_norm(site: Site) -> Lowering | None:
 
 def _uses_cudnn(site: Site) -> bool:
     return site.backend.has_cudnn and not site.flag("cudnn_off")
+
+
+def with_casts_apart_from_rectifiers(graph: Graph) -> Graph:
+    """A GPU fuses neighbouring pointwise operators, and a fused ReLU or `clip` hides a NaN.
+
+    A cast is pointwise too, so it would draw in one that runs by itself in float32. A copy that
+    cannot be fused, and that MXNet makes in place, goes between the two (fused_op-inl.h).
+    """
+
+    def separate(_: Entry, node: Node) -> None:
+        source = node.inputs[0].node if node.inputs else node
+        pair = sorted((node, source), key=lambda each: each.op != "Cast")
+        is_rectifier = pair[1].op in ("relu", "clip") or pair[1].attrs.get("act_type") == "relu"
+        if pair[0].op == "Cast" and is_rectifier:
+            placing = {key: value for key, value in node.attrs.items() if key.startswith("__")}
+            node.inputs = [Entry(Node("_np_copy", f"{node.name}_apart", placing, node.inputs))]
+
+    return rewritten(graph, separate)

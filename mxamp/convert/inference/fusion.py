@@ -11,17 +11,35 @@ from collections.abc import Collection
 
 from mxamp.casting import table
 from mxamp.convert.inference.folding import is_channels_first
-from mxamp.graph.analyses import user_counts
+from mxamp.graph.analyses import made_of, user_counts
 from mxamp.graph.ir import Entry, Graph, Node, integers
 from mxamp.graph.rewrite import rewritten
+from mxamp.kernels.operators import NATIVE_PREFIX
 
 FUSED = "_sg_mkldnn_conv"
 _CEILING_ATTR = "__mxamp_ceiling__"
+# These let a NaN through by themselves, and turn it into a number when they are fused.
+RECTIFIERS = ("relu", "clip")
+_CONVERSIONS = (f"{NATIVE_PREFIX}narrow", f"{NATIVE_PREFIX}widen", f"{NATIVE_PREFIX}round")
+# From values of ordinary size, these cannot make a NaN.
+_TAME = (
+    *("Convolution", "FullyConnected", "Pooling", "Activation", "LeakyReLU", *RECTIFIERS),
+    *("elemwise_add", "elemwise_mul", "broadcast_add", "broadcast_sub", "broadcast_mul"),
+    *("_plus_scalar", "_minus_scalar", "_mul_scalar", "Concat", "Pad", "UpSampling", "_zeros"),
+    *("Cast", "amp_cast", "Flatten", "Reshape", "transpose", "slice_axis", "sigmoid"),
+)
+
+
+def _tame_nodes(graph: Graph) -> set[Node]:
+    """Those that hold no NaN as long as the variables are of ordinary size, which is checked."""
+    variables = {node.name for node in graph.variables}
+
+    return made_of(graph, variables, lambda x: x.op in _TAME or x.op.startswith(_CONVERSIONS))
 
 
 def fused(graph: Graph, weights: Collection[str]) -> Graph:
     """The fused operator reads its weights once, so they have to be variables among `weights`."""
-    users, types = user_counts(graph), graph.infer_types()
+    users, types, tame = user_counts(graph), graph.infer_types(), _tame_nodes(graph)
     chains: dict[Node, list[Node]] = {}  # for each new fused node, the layers in it
 
     def replace(old: Entry, node: Node) -> Entry | None:
@@ -33,7 +51,8 @@ def fused(graph: Graph, weights: Collection[str]) -> Graph:
             chain, inputs = chains[entry.node], entry.node.inputs
             if node.op == "elemwise_add" and len(chain) == 1:
                 return fuse([*chain, node], [*inputs, node.inputs[1 - place]])
-            if chain[-1].op in ("Convolution", "elemwise_add") and _is_activation(node):
+            is_fit = _is_activation(node) and (node.op not in RECTIFIERS or old.node in tame)
+            if chain[-1].op in ("Convolution", "elemwise_add") and is_fit:
                 return fuse([*chain, node], inputs)
         return None
 
@@ -77,11 +96,15 @@ def _fused_node(chain: list[Node], inputs: list[Entry]) -> Node:
 
 
 def with_clips_as_relu(graph: Graph) -> Graph:
-    """For the cast pass, which would widen before a ReLU6: by itself that is slow in bfloat16."""
-    users = user_counts(graph)
+    """For the cast pass, which would take `relu` and ReLU6 out of reach of fusion."""
+    users, tame = user_counts(graph), _tame_nodes(graph)
 
     def disguise(old: Entry, node: Node) -> None:
-        if node.op == "clip" and _is_activation(node) and table.is_exact(node.op, node.attrs):
+        if old.node not in tame:
+            return
+        if node.op == "relu":
+            node.op, node.attrs["act_type"] = "Activation", "relu"
+        elif node.op == "clip" and _is_activation(node) and table.is_exact(node.op, node.attrs):
             source = old.node.inputs[0]
             if source.node.op == "Convolution" and users[source] == 1:
                 del node.attrs["a_min"]

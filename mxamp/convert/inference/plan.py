@@ -17,7 +17,7 @@ from mxamp.convert.inference.folding import (
     with_batch_norm_folded,
     without_copies,
 )
-from mxamp.convert.inference.fusion import with_clips_as_relu, with_clips_restored
+from mxamp.convert.inference.fusion import RECTIFIERS, with_clips_as_relu, with_clips_restored
 from mxamp.convert.planning import with_uncast_inputs
 from mxamp.convert.selecting import selecting_nodes
 from mxamp.graph.ir import Entry, Graph
@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     outputs: int  # the first heads are the model's
     checked: list[int]  # the heads that come before any selection
     tolerance: float
+    may_hide_nan: bool  # unless its inputs and weights are of ordinary size
 
 
 def is_plannable(graph: Graph) -> bool:
@@ -69,7 +70,8 @@ def make_plan(
         folded = with_clips_restored(cast_graph(with_clips_as_relu(folded), options))
         reference, tolerance = folded, 0.05  # fused layers round less often
     planned, constants = split_off_constants(folded, names)
-    return Plan(planned, constants, reference, len(graph.heads), checked, tolerance)
+    may_hide_nan = any(node.op in RECTIFIERS for node in plain.nodes)
+    return Plan(planned, constants, reference, len(graph.heads), checked, tolerance, may_hide_nan)
 
 
 def _with_checked_heads(graph: Graph) -> tuple[Graph, list[int]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Callable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, at_least_float32
@@ -17,8 +18,12 @@ from mxamp.convert.inference.plan import Plan
 from mxamp.convert.inference.watching import Watch
 from mxamp.graph.ir import Graph
 from mxamp.graph.running import Program, to_numpy
+from mxamp.kernels import scan
 
 import numpy
+
+# Below this sum of squares, of inputs or of weights, no ordinary network overflows float32.
+_ORDINARY = 1e24
 
 
 class Runner:
@@ -41,27 +46,34 @@ class Runner:
         # The parameters of which something is kept. The graph reads the others afresh each time.
         kept = {e.node.name for n in self._graph.nodes if n.op == FUSED for e in n.inputs[1:]}
         kept.update(node.name for node in self._constants.variables)
+        kept.update(params if plan.may_hide_nan else ())  # their size has to be checked
         self._watched = [k for k, array in params.items() if k in kept or dtype_of(array) in LOW]
         self._watch = Watch()
         self._prepared: dict[str, NDArray] = {}
-        self._op: mx.nd.CachedOp | None = None
-        self._is_checked = self._has_failed = False
+        self._op: Any = None
+        self._is_checked = self._has_failed = self._has_wild_weights = False
+        self._lock = threading.Lock()  # several threads may serve one model
 
     def __call__(self, inputs: Mapping[str, NDArray]) -> list[NDArray] | None:
-        if self._has_failed:
+        if self._has_failed or (self._plan.may_hide_nan and _is_wild(inputs.values())):
             return None
-        if self._handed_out:
-            self._params = self._read_params()
-            exposed = [self._params[name] for name in self._watched if name in self._handed_out]
-            if self._watch.sees_change(exposed):
-                self._op = None  # a fused layer never reads its weights again
-        outputs = self._run(inputs) if self._is_checked else self._run_checked(inputs)
+        with self._lock:
+            if self._handed_out:
+                self._params = self._read_params()
+                exposed = [self._params[x] for x in self._watched if x in self._handed_out]
+                if self._watch.sees_change(exposed):
+                    self._op = None  # a fused layer never reads its weights again
+            if self._op is None:
+                self._prepared = self._prepare(self._params)
+                self._op = self._new_op()
+                weights = {**self._params, **self._prepared}.values()
+                self._has_wild_weights = self._plan.may_hide_nan and _is_wild(weights)
+            if self._has_wild_weights:
+                return None
+            outputs = self._run(inputs) if self._is_checked else self._run_checked(inputs)
         return outputs and outputs[: self._plan.outputs]
 
     def _run(self, inputs: Mapping[str, NDArray]) -> list[NDArray]:
-        if self._op is None:
-            self._prepared = self._prepare(self._params)
-            self._op = self._new_op()
         values = {**self._params, **self._prepared, **_widened(inputs)}
         outputs = self._op(*[as_nd(values[node.name]) for node in self._variables])
         return outputs if isinstance(outputs, list) else [outputs]
@@ -107,6 +119,10 @@ class Runner:
             f"this model's fused layers {what}, so it runs unfused and slower", stacklevel=2
         )
         self._has_failed, self._op, self._prepared = True, None, {}
+
+
+def _is_wild(arrays: Iterable[NDArray]) -> bool:
+    return not scan(list(map(as_nd, arrays))).sum_of_squares() < _ORDINARY
 
 
 def _widened(arrays: Mapping[str, NDArray]) -> dict[str, NDArray]:

@@ -1,0 +1,64 @@
+"""Adding up how a model's layers ran, and what kept them from low precision."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mxamp.casting.decisions import Form, Layer
+
+_MAX_LAYERS = 5000  # a script that makes a block in each step makes new names without end
+
+
+class Obstacle(NamedTuple):
+    share: float  # of all multiplications
+    reason: str
+    advice: str
+
+    def __str__(self) -> str:
+        advice = f"; {self.advice}" if self.advice else ""
+        return f"{self.share:.0%} of the work: {self.reason}{advice}"
+
+
+class Usage:
+    """An observer of layers. Work is counted in the multiplications of forward passes."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, Layer] = {}  # as each last ran
+        self._work: Counter[tuple[str, str, str, Form]] = Counter()
+
+    def __call__(self, layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            if len(self.layers) < _MAX_LAYERS:
+                self.layers[layer.name] = layer
+            if layer.multiplications:
+                kind = layer.dtype, layer.reason, layer.advice, layer.form
+                self._work[kind] += layer.multiplications
+
+    @property
+    def total(self) -> int:
+        return sum(self._work.values())
+
+    @property
+    def low_share(self) -> float:
+        low = sum(work for (dtype, *_), work in self._work.items() if dtype != "float32")
+        return low / (self.total or 1)
+
+    def obstacles(self) -> list[Obstacle]:
+        """What the rules gave as the reasons for float32, the largest first."""
+        found: Counter[tuple[str, str]] = Counter()
+        for (dtype, reason, advice, _), work in self._work.items():
+            if dtype == "float32":
+                found[f"float32, because {reason}", advice] += work
+        return [Obstacle(work / self.total, *kind) for kind, work in found.most_common()]
+
+    def not_hybridized(self) -> Obstacle | None:
+        found: Counter[Form] = Counter()
+        for (*_, form), work in self._work.items():
+            found[form] += work
+        if not (work := found[Form.SINGLE] + found[Form.TRACED]):
+            return None
+        traced = ", though mxamp ran Gluon's own layers as graphs" if found[Form.TRACED] else ""
+        advice = "call hybridize(), so that layers can be joined and values stay low between them"
+        return Obstacle(work / self.total, f"not hybridized{traced}", advice)

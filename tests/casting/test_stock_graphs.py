@@ -1,0 +1,138 @@
+"""A model that is not hybridized keeps Python's meaning while its stock layers run as graphs."""
+
+import copy
+import gc
+import weakref
+
+import mxamp
+
+import mxnet as mx
+import numpy as np
+import pytest
+from model_cases import chain
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from support import relative_error, values_of
+
+X = nd.random.normal(shape=(2, 3, 8, 8))
+
+
+@pytest.fixture(autouse=True)
+def switched_on(clean_process):
+    mxamp.init("fastest")
+
+
+def model():
+    net = chain(nn.Conv2D(4, 3), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(3))
+    net.initialize(mx.init.Xavier())
+    net(X)
+    return net
+
+
+def runs_as_one_graph(net):
+    with autograd.record(train_mode=False):
+        return (
+            mx.autograd.get_symbol(net(X)).tojson().count('"op": "null"')
+            == len(mx.autograd.get_symbol(net(X)).get_internals()) - 1
+        )
+
+
+def agrees_with_stock(net):
+    found = values_of(net(X))
+    with mxamp.autocast(enabled=False):
+        return relative_error([found], [values_of(net(X))]) < 1e-5
+
+
+def test_stock_layers_run_as_one_graph_and_the_block_is_as_it_was():
+    net = model()
+    assert runs_as_one_graph(net) and agrees_with_stock(net)
+    assert not net._active and not net._cached_graph and net[0].weight._var is None
+    assert agrees_with_stock(copy.deepcopy(net))
+
+
+CHANGES = {
+    "an attribute": lambda net: setattr(net[2], "_act_type", "tanh"),
+    "a setting": lambda net: net[1]._kwargs.update(eps=5.0),
+    "a new layer": lambda net: net.add(nn.Activation("sigmoid")),
+    "another layer": lambda net: net._children.update({"2": nn.Activation("softrelu")}),
+    "a weight": lambda net: net[0].weight.set_data(net[0].weight.data() * 2),
+    "a method": lambda net: setattr(net[2], "hybrid_forward", lambda F, x: x * 3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_change_counts(change):
+    net = model()
+    before = values_of(net(X))
+    CHANGES[change](net)
+    assert agrees_with_stock(net) and not np.allclose(values_of(net(X)), before)
+
+
+def test_a_patched_class_counts(monkeypatch):
+    net, calls = model(), []
+    monkeypatch.setattr(nn.Activation, "hybrid_forward", lambda self, F, x: calls.append(F) or x)
+    net(X), net(X)
+    assert calls == [nd, nd]
+
+
+def test_hooks_fire_on_every_call_and_see_float32(bfloat16_mode):
+    mxamp.init("bfloat16")
+    net, seen = model(), []
+    handles = [
+        net[1].register_forward_hook(lambda block, inputs, y: seen.append(y.asnumpy().dtype)),
+        net.register_forward_pre_hook(lambda block, inputs: seen.append(inputs[0].dtype)),
+    ]
+    net(X), net(X)
+    assert seen == [np.float32] * 4
+    for handle in handles:
+        handle.detach()
+    assert runs_as_one_graph(net) == (bfloat16_mode == "real")
+
+
+def test_a_users_forward_runs_on_every_call():
+    class Counting(nn.HybridSequential):
+        calls = 0
+
+        def hybrid_forward(self, F, x):
+            self.calls += 1
+            return super().hybrid_forward(F, x) * self.calls
+
+    net = Counting()
+    net.add(model())
+    first = values_of(net(X))
+    np.testing.assert_allclose(values_of(net(X)), 2 * first, rtol=1e-6)
+
+
+def test_training_updates_the_statistics_and_gives_the_gradients():
+    results = []
+    for enabled in (False, True):
+        mx.random.seed(0)
+        net = model()
+        with mxamp.autocast("fastest", enabled), autograd.record():
+            loss = net(X).square()
+        loss.backward()
+        nd.waitall()
+        results.append([values_of(x) for x in (net[1].running_var.data(), net[0].weight.grad())])
+    assert relative_error(*results) < 1e-5
+
+
+def test_dense_layers_can_still_be_differentiated_twice():
+    net, x = chain(nn.Dense(4, "tanh", flatten=False), nn.Dense(1, flatten=False)), nd.ones((2, 3))
+    net.initialize()
+    x.attach_grad()
+    with autograd.record():
+        penalty = autograd.grad(net(x), x, create_graph=True)[0].square()
+    penalty.backward()
+    assert values_of(net[0].weight.grad()).any()
+
+
+def test_tracing_takes_no_names_and_keeps_no_block_alive():
+    net = gluon.model_zoo.vision.resnet18_v1()
+    net.initialize()
+    number = int(nn.Flatten().name.removeprefix("flatten"))
+    net(nd.ones((1, 3, 32, 32)))
+    assert nn.Flatten().name == f"flatten{number + 1}"
+    alive = weakref.ref(net)
+    del net
+    gc.collect()
+    assert alive() is None
