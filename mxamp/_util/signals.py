@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Callable
 
@@ -17,6 +17,7 @@ Handler = Callable[[int, "FrameType | None"], object]
 # Ctrl-C, time-outs, and what job schedulers send before they stop a job.
 _NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
+_ALREADY_DEFERRED = nullcontext()
 PATIENCE = 5.0  # seconds, after which a repeated signal is let through
 
 
@@ -44,9 +45,14 @@ class _Held:
             self.handler(number, frame)
 
 
-@contextmanager
-def signals_deferred() -> Iterator[None]:
+def signals_deferred() -> AbstractContextManager[None]:
     """The handlers of signals that arrive in the block run at its end, or at an outer block's."""
+    first = _signal.getsignal(_SIGNALS[0])
+    return _ALREADY_DEFERRED if type(first) is _Held and first.is_holding else _deferral()
+
+
+@contextmanager
+def _deferral() -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     held = [
         _Held(number, handler)

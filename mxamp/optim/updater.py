@@ -85,7 +85,7 @@ class MasterUpdater(mx.optimizer.Updater):
 
     def overflowed(self) -> list[Index]:
         """The indices of float16 weights that an update left not finite, and that still are."""
-        found = []
+        found: list[Index] = []
         for key, plan in list(self._unchecked.items()):
             suspects = plan.overflow_suspects()
             if suspects and not (check := scan(list(suspects.values()))).all_finite():
@@ -112,8 +112,10 @@ class MasterUpdater(mx.optimizer.Updater):
     def _updating(
         self, indices: tuple[Index, ...], grads: Sequence[NDArray], weights: Sequence[NDArray]
     ) -> list[Action]:
-        ctx, arrays, rule = weights[0].context, [*grads, *weights], rule_of(self.optimizer)
+        ctx, arrays = weights[0].context, [*grads, *weights]
         plan = self._plans.get(ctx)
+        is_same_rule = plan and plan.rule and plan.rule.applies_to(self.optimizer)
+        rule = plan.rule if plan and is_same_rule else rule_of(self.optimizer)
         if not (
             plan
             and (plan.rule, plan.indices) == (rule, indices)

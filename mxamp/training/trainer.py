@@ -201,8 +201,7 @@ class _Target:
 
     def gradients(self, reread: bool = False) -> Gradients:
         # While a Trainer is being unpickled or collected, it has no parameters.
-        is_whole = hasattr(self._trainer, "_params")
-        params = TrainerParts(self._trainer).params if is_whole else []
+        params = getattr(self._reference(), "_params", [])
         identity = storage_identity(params)
         known = self._cached[0] if self._cached else None
         if (
@@ -234,9 +233,9 @@ class _Target:
         return None if original is None else original / TrainerParts(self._trainer).scale
 
     def sums_gradients(self) -> bool:
-        parts = TrainerParts(self._trainer)
+        parts = TrainerParts(trainer := self._trainer)
         parts.prepare_kvstore()
-        return parts.kvstore is not None or self._override("_allreduce_grads") is not None
+        return parts.kvstore is not None or overrides(trainer, mx.gluon.Trainer, "_allreduce_grads")
 
     def reduction(self) -> list[Action]:
         if own := self._override("_allreduce_grads"):

@@ -10,7 +10,17 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import autograd, gluon, nd
-from support import batch, convnet, relative_error, slow_unless, values_of, weights_of
+from support import (
+    batch,
+    convnet,
+    linear_loss,
+    parameter,
+    relative_error,
+    slow_unless,
+    value,
+    values_of,
+    weights_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 nn = gluon.nn
@@ -331,6 +341,29 @@ def test_a_functions_outputs_may_be_carried_into_the_next_pass():
             used, carried = Twice()(x * carried)
         used.backward()
         assert x.grad.asscalar() == expected
+
+
+def test_bfloat16_steps_skip_bad_batches_and_notice_stale_gradients(kernel_set):
+    mxamp.init("bfloat16", auto=True)
+    first, second = parameter(1, name="first"), parameter(1, name="second")
+    with mxamp.autocast(enabled=False):
+        trainer = gluon.Trainer([first, second], "sgd", {"learning_rate": 0.25})
+
+    def backward(slope=1.0, offset=0.0):
+        with autograd.record():
+            (linear_loss(first, slope) + linear_loss(second, 2) + offset).backward()
+
+    for batch_of_step, reason in [({"slope": np.inf}, "gradient"), ({"offset": np.nan}, "loss")]:
+        backward(**batch_of_step)
+        assert trainer.step(1)[1:3] == (1, reason)
+    backward()
+    assert trainer.step(1).applied and (value(first), value(second)) == (0.75, 0.5)
+    backward()
+    second.data()._fresh_grad = False
+    with pytest.raises(UserWarning, match="`second`"):
+        trainer.step(1)
+    trainer.step(1, ignore_stale_grad=True)
+    assert (value(first), value(second)) == (0.5, 0.5)
 
 
 def test_what_was_made_before_the_switch_is_served_too(kernel_set):

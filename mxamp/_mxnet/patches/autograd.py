@@ -23,6 +23,7 @@ _PLAIN_BACKWARD = _LIB.MXAutogradBackwardEx
 _NO_SECOND_DERIVATIVE = re.compile(
     r"CachedOp does not support higher order|_backward_(amp_)?cast|_backward__mxamp"
 )
+_NOTHING = nullcontext()
 HeadGradients = Sequence[Optional[NDArray]]  # None stands for ones
 
 
@@ -75,9 +76,8 @@ def recording_notes() -> dict[Any, Any] | None:
 
 
 def unrecorded() -> AbstractContextManager[object]:
-    """`autograd.pause()`, which costs four C calls, or nothing if it would change nothing."""
-    is_on = mx.autograd.is_recording() or mx.autograd.is_training()
-    return mx.autograd.pause() if is_on else nullcontext()
+    """`autograd.pause()`, but at less cost if nothing is being recorded anyway."""
+    return mx.autograd.pause() if mx.autograd.is_recording() else _NOTHING
 
 
 def recorded_name(array: NDArray) -> str | None:
@@ -166,7 +166,7 @@ def _hand_over(arrays: Sequence[NDArray], handles_out: Any, stypes_out: Any) -> 
 
 
 def _handles(arrays: HeadGradients) -> Any:
-    return mx.base.c_array(ctypes.c_void_p, [None if x is None else x.handle for x in arrays])
+    return (ctypes.c_void_p * len(arrays))(*[None if x is None else x.handle for x in arrays])
 
 
 def _replacements() -> list[Replacement]:

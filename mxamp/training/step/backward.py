@@ -31,6 +31,7 @@ from mxamp.training import advice
 from mxamp.training.step.carried import follower
 from mxamp.training.step.carried_rules import Carried
 from mxamp.training.step.gradients import Gradient
+from mxamp.training.step.stages import Idle
 from mxamp.training.step.statistics import models
 from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper
@@ -169,8 +170,7 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
                         before.append((gradient, gradient.scale, gradient.is_current))
                     elif gradient.prepare_to_add(scale):
                         adding.append(gradient)
-                    gradient.scale, gradient.is_current, gradient.is_summed = scale, True, False
-                    gradient.finite_flag = None
+                    gradient.begin_pass(scale)
         try:
             run()
         except mx.MXNetError:  # it refuses before it writes
@@ -186,6 +186,9 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
 def on_backward(backward: autograd.Backward) -> None:
     names = set().union(*backward.inputs)
     buffers = loss_layers.take_scale_buffers(names, is_last_pass=not backward.retains_graph)
+    if plain := _plain_pass(backward, names):
+        _run_plain(backward, *plain)
+        return
     starts = [
         follower.start_of(head, given, is_marked=not _known.marks.keys().isdisjoint(inputs))
         if follower.is_following
@@ -214,6 +217,50 @@ def on_backward(backward: autograd.Backward) -> None:
         with runtime.lock:
             for name in _known.marks.keys() & names:
                 del _known.marks[name]
+
+
+def _plain_pass(
+    backward: autograd.Backward, names: set[str]
+) -> tuple[Stepper, set[Gradient]] | None:
+    """The commonest pass under bfloat16, which small models need to be cheap.
+
+    It has no scale, is the first of its step, and overwrites one Stepper's gradients and no others.
+    """
+    if (
+        follower.is_following
+        or not backward.writes_gradients
+        or not _known.marks.keys().isdisjoint(names)
+    ):
+        return None
+    found = [_known.gradients.get(name) for name in filter(autograd.has_gradient_array, names)]
+    owners = found[0].owners if found and found[0] else []
+    stepper = owners[0]() if len(owners) == 1 else None
+    if stepper is None or not isinstance(stepper.stage, Idle) or stepper.callers_scale():
+        return None
+    scaler = stepper.scaler
+    if scope.process.is_automatic and scaler.enabled and (scaler.dynamic or scaler.loss_scale != 1):
+        return None
+    written = {each for each in found if each and not each.accumulates and each.owners == owners}
+    return (stepper, written) if len(written) == len(found) else None
+
+
+def _run_plain(backward: autograd.Backward, stepper: Stepper, written: set[Gradient]) -> None:
+    losses = []
+    if scope.process.is_automatic and not backward.creates_graph:
+        advice.note_loss_scale()
+        losses = _losses(backward)
+        stepper.note_outside_scale(1.0)
+    follower.note_functions(backward.heads, None)
+    stepper.note_pass(written, None, losses)
+    for gradient in written:
+        gradient.begin_pass(1.0)
+    backward.run(backward.head_gradients, backward.retains_graph)
+
+
+def _losses(backward: autograd.Backward) -> list[NDArray]:
+    """The heads that were given no gradient. Detached, so that they do not hold their graphs."""
+    heads = zip(backward.heads, backward.head_gradients)
+    return [as_nd(head).detach() for head, given in heads if given is None]
 
 
 def _follow(this: Pass, heads: list[NDArray]) -> None:
@@ -271,7 +318,7 @@ def _run_unmarked(backward: autograd.Backward, passes: list[Pass], buffers: list
             stepper.note_outside_scale(scale)
         return
     advice.note_loss_scale()
-    losses = [as_nd(head).detach() for head, given in heads if given is None]
+    losses = _losses(backward)
     unseen = UnseenPass(steppers, gradients, others if backward.writes_gradients else None, losses)
     run_passes([Pass(gradients, [], losses)], partial(unseen.run, attempt))
     if unseen.is_repeatable and not backward.retains_graph:

@@ -18,6 +18,7 @@ Observer = Callable[[Block, Sequence[object]], Optional[Callable[[], None]]]
 @dataclass
 class _Observers:
     observers: list[Observer] = field(default_factory=list)
+    children_registered: int = 0  # by any block
 
 
 @dataclass
@@ -44,4 +45,17 @@ def _call(plain: Callable[..., object], block: Block, *args: object) -> object:
     return result
 
 
-runtime.put_beneath(control.HOOKS, Patch(lambda: [around(mx.gluon.Block, "__call__", _call)]))
+def _register_child(plain: Callable[..., None], *args: object, **kwargs: object) -> None:
+    plain(*args, **kwargs)
+    block_calls.children_registered += 1
+
+
+runtime.put_beneath(
+    control.HOOKS,
+    Patch(
+        lambda: [
+            around(mx.gluon.Block, "__call__", _call),
+            around(mx.gluon.Block, "register_child", _register_child),
+        ]
+    ),
+)

@@ -69,6 +69,9 @@ class Gradient:
         values = scaled(self.array, scale / self.scale, dtype_of(self.array))
         return [partial(self._hold, values, scale)]
 
+    def begin_pass(self, scale: float) -> None:
+        self.scale, self.is_current, self.is_summed, self.finite_flag = scale, True, False, None
+
     def forget(self) -> None:
         self.is_current, self.is_summed, self._total = False, False, None
         self.finite_flag = None
@@ -111,6 +114,7 @@ class Gradients:
         self.all: list[Gradient] = list(chain(*by_device))
         self.arrays = [[gradient.array for gradient in device] for device in by_device]
         self.accumulating = numpy.array([x.gradients[0].accumulates for x in entries], bool)
+        self.every: Mask = numpy.ones(len(entries), bool)
         self._flags, self._shape = flags, (len(by_device), len(entries))
         self._scan: tuple[bytes, Scan] | None = None
 

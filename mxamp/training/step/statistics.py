@@ -7,6 +7,7 @@ model is run, whether or not a Trainer has them. A Trainer saves any others befo
 from __future__ import annotations
 
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -109,6 +110,9 @@ class _Models:
     def __init__(self) -> None:
         self._saved: WeakKeyDictionary[Block, Saved] = WeakKeyDictionary()
         self._in_this_step: WeakKeyDictionary[Block, Saved] = WeakKeyDictionary()
+        self._found: WeakKeyDictionary[Block, tuple[int, list[weakref.ref[Parameter]]]] = (
+            WeakKeyDictionary()
+        )
         self.clock = 0  # counts the savings
 
     def start(self) -> None:
@@ -119,6 +123,7 @@ class _Models:
         if self._save in block_calls.observers:
             block_calls.observers.remove(self._save)
         self._saved.clear()
+        self._found.clear()
         self.end_step()
 
     def end_step(self) -> None:
@@ -149,8 +154,7 @@ class _Models:
         return sorted(found, key=lambda each: -each.time)
 
     def _save(self, block: Block, _: Sequence[object] = ()) -> Callable[[], None] | None:
-        own = (param for each in descendants(block) for param in own_parameters(each))
-        if not (params := list(dict.fromkeys(statistics_among(own)))):
+        if not (params := self._statistics_in(block)):
             return None
         arrays = [array for param in params for array in stored_arrays(param)]
         saved = self._saved.get(block) or self._saved.setdefault(block, Saved())
@@ -166,6 +170,16 @@ class _Models:
             notes[saved] = True
         is_deferred = not all(map(stored_arrays, params))
         return partial(self._save_again, block) if is_deferred else None
+
+    def _statistics_in(self, block: Block) -> list[Parameter]:
+        """A block is searched again only after some block has been given a child."""
+        found = self._found.get(block)
+        if found is None or found[0] != block_calls.children_registered:
+            own = (param for each in descendants(block) for param in own_parameters(each))
+            # Weakly, since a parameter may lead back to its block, which could then never be freed.
+            named = [weakref.ref(param) for param in dict.fromkeys(own) if is_statistic(param.name)]
+            found = self._found[block] = block_calls.children_registered, named
+        return statistics_among(filter(None, (ref() for ref in found[1]))) if found[1] else []
 
     def _save_again(self, block: Block) -> None:
         """Its first call has made the arrays."""

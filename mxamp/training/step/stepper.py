@@ -251,10 +251,13 @@ class Stepper:
     def step(self, ignore_stale: bool = False) -> None:
         """Check, and then update or skip; or finish doing so. `take_result` comes next."""
         if not isinstance(stage := self.stage, Updating):
-            if (settled := self._settled()) is None:
+            plain = (
+                self._checked_if_plain(stage.passes) if isinstance(stage, Accumulating) else None
+            )
+            if (settled := plain or self._settled()) is None:
                 return
             group = settled.passes.group or self._implied_group(settled)
-            if not ignore_stale and (group.result is None or group.result.applied):
+            if not (ignore_stale or plain) and (group.result is None or group.result.applied):
                 _refuse_stale(self.gradients())
             checked = self._checked(settled)
             result = group.result or self._decide(group, checked)
@@ -392,6 +395,23 @@ class Stepper:
         self.stage = checked = Checked(stage.passes, stage.scale, seal, inspection)
         return checked
 
+    def _checked_if_plain(self, passes: Passes) -> Checked | None:
+        """A short cut for the commonest step under the switch, which small models need to be cheap.
+
+        Every gradient has been written, is true and finite, and has nothing to be summed with.
+        """
+        if passes.group or passes.inherited or self._target.sums_gradients():
+            return None
+        gradients = self.gradients()
+        if not all(x.is_current and x.scale == 1 and x.finite_flag is None for x in gradients.all):
+            return None
+        if False in gradients.fresh().ravel().tolist():
+            return None
+        if self.scaler.enabled and not gradients.all_finite(gradients.every, passes.losses.all()):
+            return None
+        self.stage = checked = Checked(passes, 1.0, None, Inspection(gradients.every, False, []))
+        return checked
+
     def _inspection(self, passes: Passes, seal: Seal | None) -> Inspection:
         gradients, is_checked = self.gradients(), self.scaler.enabled
         active, overflowed = gradients.active(), seal.overflowed if seal else ()
@@ -416,7 +436,7 @@ class Stepper:
     def _decide(self, group: StepGroup, own: Checked) -> StepResult:
         joined = (each for ref in group.members if (each := ref()) and each.group is group)
         members = list(dict.fromkeys(joined))
-        inspections = [member.inspect() for member in members]
+        inspections = [own.inspection if x is self else x.inspect() for x in members]
         names = tuple(name for each in inspections for name in each.non_finite)
         scale = group.scale if group.is_outside else own.scale
         result = outcome.verdict(scale, any(each.loss_is_bad for each in inspections), names)
