@@ -62,9 +62,7 @@ class TracedBlock(mx.gluon.HybridBlock):
         self._source, self._active = weakref.ref(block), True
         self._params.update(block.collect_params())
 
-    def run(self, data: NDArray) -> NDArray:
-        if self._cached_graph:
-            return self.forward(data)
+    def trace_and_run(self, data: NDArray) -> NDArray:
         # Tracing uses up names, and leaves each parameter a variable that `cast` does not renew.
         variables = {param: param._var for param in self._params.values()}
         try:

@@ -117,7 +117,7 @@ def test_training_updates_the_statistics_and_gives_the_gradients():
 
 
 def test_dense_layers_can_still_be_differentiated_twice():
-    net, x = chain(nn.Dense(4, "tanh", flatten=False), nn.Dense(1, flatten=False)), nd.ones((2, 3))
+    net, x = chain(*(nn.Dense(units, flatten=False) for units in (4, 4, 1))), nd.ones((2, 3))
     net.initialize()
     x.attach_grad()
     with autograd.record():

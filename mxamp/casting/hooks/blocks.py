@@ -18,6 +18,7 @@ from mxamp._mxnet.gluon import (
     cached_inputs,
     cached_symbol,
     forward_op_hook,
+    has_graph,
     has_sparse_grad,
     make_cached_op,
 )
@@ -62,6 +63,8 @@ graphs = runtime.process_state(_Graphs)
 
 
 def cached_graph_for(block: Block, plain_op: object) -> Any:
+    if not has_graph(block):  # Gluon is clearing the block, and only asks if it has the attribute
+        return plain_op
     variants = graphs.variants.get(block)
     if variants is None or variants.plain_op is not plain_op:
         variants = graphs.variants[block] = _Variants(block, plain_op)

@@ -8,6 +8,7 @@ block is traced, and traced again whenever anything about it changes. The block 
 from __future__ import annotations
 
 import operator
+import threading
 import weakref
 from collections.abc import Sequence
 from itertools import chain
@@ -35,16 +36,20 @@ _CONVOLUTION = _nn.Conv2D.__base__
 
 
 class _Description(NamedTuple):
-    """All that tracing could have read."""
+    """All that tracing could have read. Blocks are held weakly, as each refers to its parent."""
 
     objects: list[object]  # compared by identity
-    contents: list[object]  # of the dicts among them
+    contents: list[object]  # of the attributes that are dicts
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> _Description:
-        kinds = dict.fromkeys(map(type, blocks))
-        objects = [mx.is_np_array(), *chain.from_iterable(map(attributes_of, (*kinds, *blocks)))]
-        return cls(objects, [list(each.items()) for each in objects if isinstance(each, dict)])
+        owners = (*dict.fromkeys(map(type, blocks)), *blocks)
+        values = [mx.is_np_array(), *chain.from_iterable(map(attributes_of, owners))]
+        objects = [_weak(value) for value in values if not isinstance(value, dict)]
+        dicts = (value for value in values if isinstance(value, dict))
+        return cls(
+            objects, [[*each, *map(_weak, each.values())] if each else None for each in dicts]
+        )
 
     def matches(self, other: _Description) -> bool:
         is_same = len(self.objects) == len(other.objects) and all(
@@ -54,6 +59,10 @@ class _Description(NamedTuple):
 
 
 class _Traces(weakref.WeakKeyDictionary[Block, tuple[_Description, TracedBlock]]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = threading.Lock()  # two threads cannot be inside one block's name scope
+
     def close(self) -> None:
         self.clear()
 
@@ -78,8 +87,16 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
             _is_stock(x) and _has_stock_code(x) and not is_hybridized_or_hooked(x) for x in blocks
         ):
             return None
-        known = _traces[block] = description, TracedBlock(block)
-    return known[1].run(args[0])
+        with _traces.lock:
+            traced = TracedBlock(block)
+            result = traced.trace_and_run(args[0])
+            _traces[block] = description, traced
+        return result
+    return known[1].forward(args[0])
+
+
+def _weak(value: object) -> object:
+    return weakref.ref(value) if isinstance(value, mx.gluon.Block) else value
 
 
 def _is_wanted(data: NDArray) -> bool:
