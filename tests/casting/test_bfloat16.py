@@ -435,16 +435,18 @@ def test_what_trains_in_float32_does_not_kill_the_process(dtype, kernel_set, bfl
     both = gluon.contrib.nn.HybridConcurrent(axis=1)
     both.add(nn.Conv2D(4, 3, padding=1), nn.Conv2D(4, 3, padding=1))
     deeper = nn.HybridLambda(lambda F, x: F.expand_dims(x, 2))
-    for net, shape in [
-        (chain(both, nn.Conv2DTranspose(16, 2, 2)), (2, 3, 8, 8)),
-        (chain(nn.Conv2D(16, 1), deeper, nn.GlobalAvgPool3D()), (17, 32, 5, 7)),
+    for layers, shape in [
+        ([both, nn.Conv2DTranspose(16, 2, 2)], (2, 3, 8, 8)),
+        ([nn.Conv2D(16, 1), deeper, nn.GlobalAvgPool3D()], (17, 32, 5, 7)),
     ]:
+        # With AVX2 alone, stock MXNet dies of the first too, unless a plain layout comes between.
+        reference, net = chain(layers[0], nn.HybridLambda(lambda F, x: F.slice_axis(x, 0, 0, None)), *layers[1:]), chain(*layers)
         net.initialize(mx.init.Xavier())
+        net.hybridize()
         x, gradients = nd.random.normal(shape=shape), []
-        for enabled in (False, True):
-            net.hybridize(enabled)  # with AVX2 alone, stock MXNet's graph of the first dies too
-            with mxamp.autocast(dtype, enabled), autograd.record():
-                loss = net(x).square()
+        for model in (net, reference):
+            with mxamp.autocast(dtype, model is net), autograd.record():
+                loss = model(x).square()
             loss.backward()
             gradients.append([values_of(p.grad()) for p in net.collect_params().values()])
         assert relative_error(*gradients) < 2e-2

@@ -62,7 +62,7 @@ def _in_two_steps(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any])
     )
     pointwise = {"kernel": ones, "num_filter": channels, "num_group": groups, "no_bias": True}
     # A Concat of narrow maps dies of SIGFPE if it gets its gradient in this convolution's layout.
-    data = apply("_mul_scalar", data, scalar=1)
+    data = apply("slice_axis", data, axis=0, begin=0, end=None)
     products = apply("Convolution", data, weight, **pointwise)
 
     # Each filter is placed on its own, so the filters join the batch for this step.
