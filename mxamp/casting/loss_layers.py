@@ -66,6 +66,8 @@ def scale_buffer(ctx: Context) -> Iterator[NDArray]:
 
 def take_scale_buffers(names: set[str], is_last_pass: bool) -> list[NDArray]:
     """The buffers that these inputs of a backward pass stand for. They are taken out of `names`."""
+    if not _state.uses:
+        return []
     with _state.lock:
         found = _state.uses.keys() & names
         names -= found

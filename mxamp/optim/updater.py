@@ -60,7 +60,7 @@ class MasterUpdater(mx.optimizer.Updater):
         self.masters: dict[Index, NDArray] = {}
         self.gradient_factor = 1.0  # undoes the loss scale, and clips by norm
         self._plans: dict[Context, _Plan] = {}
-        self._unchecked: dict[Hashable, _Plan] = {}  # their weights may have overflowed
+        self._unchecked: dict[Hashable, _Plan] = {}  # run since `overflowed` last looked
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_plans": {}, "_unchecked": {}, "on_call": None}

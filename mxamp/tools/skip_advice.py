@@ -17,7 +17,7 @@ from mxamp._mxnet.gluon import stored_arrays
 from mxamp._mxnet.patches.autograd import unrecorded
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.diagnosing import diagnose_parameters
-from mxamp.training.step.block_calls import block_calls
+from mxamp.training.step.block_calls import block_calls, is_for_training
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stepper import Stepper, all_steppers
 
@@ -57,7 +57,7 @@ class SkipAdvice:
         return []
 
     def _keep(self, block: Block, arguments: Sequence[object]) -> None:
-        if self._steps_to_watch and len(self._calls) < _CALLS_KEPT:
+        if self._steps_to_watch and len(self._calls) < _CALLS_KEPT and is_for_training():
             with unrecorded():  # copies, since a data iterator may use its arrays again
                 self._calls.append(_Call(block, _copied(arguments)))
 

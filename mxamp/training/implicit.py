@@ -27,7 +27,7 @@ _FIT_FOR_FLOAT16 = (mx.optimizer.SGD, mx.optimizer.NAG, mx.optimizer.Signum)
 
 
 def wrap_everything() -> None:
-    """What exists now, and whatever is made until `deinit`."""
+    """Wrap the Trainers and Modules that exist now, and those that are made until `deinit`."""
     if runtime.is_installed(_AUTOMATIC):
         return
     gc.collect()

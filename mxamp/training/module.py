@@ -110,7 +110,7 @@ class _AmpModule(Mixin, _Module):
         self._exclusions += (exclusion,)
         if self.binded and self.params_initialized:
             mx.nd.waitall()  # oneDNN writes running statistics in backward, unknown to the engine
-            self.get_params()  # brings the values home before their executors go
+            self.get_params()  # copies the weights out of the executors, which are to be replaced
         with self.casting():
             self._parts.bind_again()
 

@@ -58,5 +58,6 @@ def tracked_updates(updaters: Sequence[MasterUpdater], update: Callable[[], None
             for updater in updaters:
                 updater.on_call = None
 
-    # How far such an update gets cannot be seen from outside, so it counts as begun from the start.
+    # A subclass may change weights without the updaters. The empty action marks the agenda as
+    # begun, so that a step which fails in it is finished later, and not dropped.
     return [lambda: None, attempt]

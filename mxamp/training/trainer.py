@@ -49,7 +49,8 @@ class AmpTrainer(Mixin, _Trainer):
     _params_to_init: list[Parameter]
     _scale: float
     scale_before_stock_amp: float | None = None
-    _sharing = Agenda()  # of the first weights; a kvstore takes each key only once
+    # What is left of sending the first weights to the kvstore, which refuses a key that it has.
+    _sharing = Agenda()
 
     @property
     def loss_scaler(self) -> LossScaler:
@@ -128,7 +129,7 @@ class AmpTrainer(Mixin, _Trainer):
 
     @_amp_loss_scaler.setter
     def _amp_loss_scaler(self, _: object) -> None:
-        """Stock's `init_trainer` has nothing to add."""
+        """Stock's `init_trainer` assigns its own scaler here, which is ignored."""
 
     @property
     def _amp_original_scale(self) -> float:
@@ -141,7 +142,7 @@ class AmpTrainer(Mixin, _Trainer):
 
     @_amp_original_scale.setter
     def _amp_original_scale(self, _: float) -> None:
-        """As for `_amp_loss_scaler`."""
+        """Stock's `init_trainer` assigns this, but the getter already knows the value."""
 
     def _check_and_rescale_grad(self, scale: float | NDArray) -> None:
         number = scale.asnumpy().item() if hasattr(scale, "asnumpy") else scale

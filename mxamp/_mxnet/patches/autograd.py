@@ -176,8 +176,9 @@ def _replacements() -> list[Replacement]:
     def backward(count: int, heads: Any, gradients: Any, wanted: int, *rest: Any) -> int:
         _thread.recording_notes.clear()
         symbols = [_recorded_symbol(ctypes.c_void_p(head)) for head in heads]
-        # Stock MXNet records `x * x` once a layer has read x. If the layer read a cast copy it does
-        # not, and would refuse that head, which has nothing to add to any gradient.
+        # MXNet refuses a head that is not recorded. A head that is computed from data alone is
+        # recorded only if a layer has read that data, and a cast may have come in between. Such a
+        # head adds to no gradient, so it is left out.
         kept = [i for i, symbol in enumerate(symbols) if symbol is not None]
         if not kept:
             return int(plain_backward(count, heads, gradients, wanted, *rest))

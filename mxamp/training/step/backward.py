@@ -37,11 +37,14 @@ from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper
 from mxamp.training.step.unseen import UnseenPass
 
-# Of losses that wait for their backward pass. Past it the oldest runs unscaled, which is right too.
+# The most scaled losses that wait for their backward pass. A loss whose mark has been dropped gets
+# a pass with no scale, and so still the right update.
 _MAX_MARKS = 4096
 
 
 class Mark(NamedTuple):
+    """Says that a backward pass which reaches it is to run at the scale of `group`."""
+
     group: StepGroup
     losses: list[NDArray]  # that the step has to check
     is_unscaled_by_caller: bool = False
@@ -66,7 +69,7 @@ class Pass(NamedTuple):
 
     @property
     def carried(self) -> Carried | None:
-        """By the gradients that it leaves to the program."""
+        """The scale in the gradients that this pass leaves to the program."""
         mark = self.mark
         if mark is None or mark.is_unscaled_by_caller or self.scale == 1:
             return None
@@ -258,13 +261,13 @@ def _run_plain(backward: autograd.Backward, stepper: Stepper, written: set[Gradi
 
 
 def _losses(backward: autograd.Backward) -> list[NDArray]:
-    """The heads that were given no gradient. Detached, so that they do not hold their graphs."""
-    heads = zip(backward.heads, backward.head_gradients)
-    return [as_nd(head).detach() for head, given in heads if given is None]
+    """The heads that were given no gradient. Holding them must not hold a graph that is kept."""
+    losses = [head for head, given in zip(backward.heads, backward.head_gradients) if given is None]
+    return [loss.detach() for loss in losses] if backward.retains_graph else losses
 
 
 def _follow(this: Pass, heads: list[NDArray]) -> None:
-    """Note the scale on what the pass hands to the program."""
+    """Note the scale on the arrays that the pass will hand to the program."""
     if carried := this.carried:
         follower.begin_scaled_pass(carried.group)
     if follower.is_following:
@@ -326,7 +329,7 @@ def _run_unmarked(backward: autograd.Backward, passes: list[Pass], buffers: list
 
 
 def _other_gradients(passes: list[Pass]) -> list[NDArray] | None:
-    """Those that no Stepper has. None if one cannot be found, and so could not be unscaled."""
+    """The gradients that no Stepper has. None if one is unknown, and so cannot be unscaled."""
     found = [leaves.named(name) for each in passes for name in each.unowned]
     if all(found):
         return [leaf.gradient for leaf in found if leaf]

@@ -1,4 +1,4 @@
-"""Telling observers of each model that is run for training: the blocks that no block calls."""
+"""Telling observers of each call of a model, which is a block that no block has called."""
 
 from __future__ import annotations
 
@@ -30,11 +30,15 @@ block_calls = runtime.process_state(_Observers)
 _thread = runtime.thread_state(_Nesting)
 
 
+def is_for_training() -> bool:
+    """An observer asks this last, since it costs more than the rest of a call."""
+    return bool(mx.autograd.is_recording() and mx.autograd.is_training())
+
+
 def _call(plain: Callable[..., object], block: Block, *args: object) -> object:
     if _thread.is_inside_block or not block_calls.observers:
         return plain(block, *args)
-    is_for_training = mx.autograd.is_recording() and mx.autograd.is_training()
-    afterwards = [each(block, args) for each in block_calls.observers] if is_for_training else ()
+    afterwards = [each(block, args) for each in block_calls.observers]
     try:
         _thread.is_inside_block = True
         result = plain(block, *args)

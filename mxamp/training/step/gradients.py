@@ -33,8 +33,8 @@ class Gradient:
         self.is_current = False  # a backward pass was seen to write it since the last step
         self.is_summed = False  # over devices and workers, perhaps by another Trainer
         self.owners: list[weakref.ref[Any]] = []  # Steppers
-        # For passes that are scaled unseen: the scale that was last seen to fit, and whether the
-        # pass left the array finite.
+        # These two serve the switch: the scale that was last seen to fit, and a flag on the device
+        # that tells whether the last pass left the array finite.
         self.fitted_scale: float | None = None
         self.finite_flag: NDArray | None = None
         self._total: NDArray | None = None  # the float32 sum that a low array is the rounding of
@@ -49,7 +49,7 @@ class Gradient:
             return False
         if self._total is None:
             self._total = converted(array, FLOAT32)
-        else:  # `zero_grad`, or any other change by the user, wins
+        else:  # the user may have changed the array since, as with `zero_grad`
             kernels_for(array.context).adopt_weight(self._total, array)
         if scale != self.scale:
             call("_mul_scalar", self._total, scalar=scale / self.scale, out=self._total)

@@ -22,7 +22,7 @@ from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import recording_notes, unrecorded
 from mxamp._util.runtime import runtime
 from mxamp.kernels import scan
-from mxamp.training.step.block_calls import block_calls
+from mxamp.training.step.block_calls import block_calls, is_for_training
 
 _SUFFIXES = ("running_mean", "running_var", "moving_mean", "moving_var")
 _Key = tuple[Context, str]  # a device and a dtype
@@ -154,7 +154,7 @@ class _Models:
         return sorted(found, key=lambda each: -each.time)
 
     def _save(self, block: Block, _: Sequence[object] = ()) -> Callable[[], None] | None:
-        if not (params := self._statistics_in(block)):
+        if not ((params := self._statistics_in(block)) and is_for_training()):
             return None
         arrays = [array for param in params for array in stored_arrays(param)]
         saved = self._saved.get(block) or self._saved.setdefault(block, Saved())

@@ -57,7 +57,8 @@ Observer = Callable[["Stepper", StepResult], None]  # called after each step
 @dataclass
 class _AllSteppers:
     observers: list[Observer] = field(default_factory=list)
-    # A skipped batch may have passed through their frozen layers too, as through a GAN's critic.
+    # The last to have stepped. A skipped batch may have spoilt their statistics too, as a
+    # generator's batch passes through the critic of a GAN.
     recent: deque[weakref.ref[Stepper]] = field(default_factory=partial(deque, maxlen=16))
 
 
@@ -149,7 +150,7 @@ class Stepper:
     # Accumulating.
 
     def reopen(self, caller: str) -> None:
-        """More gradients are coming. If those here are final, their step was abandoned."""
+        """Get ready for a backward pass. A step that was sealed but not taken is dropped."""
         stage = self.stage
         if isinstance(stage, Updating) and stage.agenda.has_begun:
             self._run(stage.agenda)
@@ -231,7 +232,7 @@ class Stepper:
         return stage.scale
 
     def squared_norm(self) -> float:
-        """Of the true, reduced gradients, as clipped so far."""
+        """The squared norm of the true, reduced gradients, as clipped so far."""
         stage = self._with_new_gradients("clip_grad_norm()")
         if not isinstance(stage, Checked):
             stage = self._reduced(stage, "clip_grad_norm()")
@@ -275,7 +276,7 @@ class Stepper:
         return flag if agreed is None else bool(agreed[0])
 
     def inspect(self) -> Inspection:
-        """For the member of its group that steps first."""
+        """The member of a group that steps first asks this of the others, to decide for all."""
         stage = self._settled()
         assert stage is not None
         return self._checked(stage).inspection
@@ -376,7 +377,7 @@ class Stepper:
             )
 
     def _implied_group(self, stage: Settled | Sealed | Checked) -> StepGroup:
-        """For a Stepper that was not named to `scale_loss`."""
+        """Make a group for a step whose Trainer was not passed to `scale_loss`."""
         outside, other = stage.passes.outside, stage.passes.inherited
         if outside is not None and stage.scale == 1:
             group = StepGroup(outside.scale, self.scaler, is_outside=True)

@@ -134,7 +134,7 @@ class UnseenPass:
         return [] if check.all_finite() else check.non_finite()
 
     def _flag(self, gradients: Sequence[Gradient]) -> None:
-        """The script may clip an infinity into a finite value before the step looks."""
+        """Note whether each is finite, since the script may clip an infinity before the step."""
         for gradient in gradients:
             if (values := stored_values(gradient.array)).size:
                 wide = at_least_float32(values) if dtype_of(values) == "bfloat16" else values
