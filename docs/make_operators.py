@@ -1,9 +1,10 @@
-"""Writes the table of operators at the end of export.md, from the translators."""
+"""Writes the tables of operators at the end of export.md, from the translators."""
 
 from pathlib import Path
 
 import mxamp.export.operators  # noqa: F401 (fills the table)
 from mxamp.export.registry import TRANSLATORS
+from mxamp.export.untranslated import REASONS
 
 PATH = Path(__file__).with_name("export.md")
 MARK = "<!-- The rest is written by make_operators.py; `make docs` brings it up to date. -->\n"
@@ -27,9 +28,17 @@ def limits() -> list[str]:
     return ["| Operator | Attribute | Only |", "|---|---|---|", *rows]
 
 
+def reasons() -> list[str]:
+    rows = (
+        f"| {', '.join(f'`{name}`' for name in names.split())} | It {reason}. |"
+        for reason, names in REASONS.items()
+    )
+    return ["| Not translated | Why |", "|---|---|", *rows]
+
+
 def page() -> str:
     written_by_hand = PATH.read_text("utf-8").partition(MARK)[0]
-    return "\n".join([written_by_hand + MARK, *families(), "", *limits(), ""])
+    return "\n".join([written_by_hand + MARK, *families(), "", *limits(), "", *reasons(), ""])
 
 
 if __name__ == "__main__":

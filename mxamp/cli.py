@@ -106,6 +106,16 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", _export, "Write a checkpoint as ONNX, and verify it in onnxruntime.")
     export.add_argument("-o", "--output", required=True, metavar="FILE.onnx", help="what to write")
     _add_model_arguments(export, is_export=True)
+    export.add_argument(
+        "--integer-inputs",
+        action="store_true",
+        help="an input whose samples are integers takes their dtype in the file",
+    )
+    export.add_argument(
+        "--fixed-size",
+        action="store_true",
+        help="only the batch axis is dynamic, which OpenCV needs for some models",
+    )
     _add_checkpoint_arguments(add("inspect", _inspect, "Describe a checkpoint; needs no data."))
     run = add("run", _prepare_run, "Run an unedited script, with mxamp for mxnet.contrib.amp.")
     run.add_argument(
@@ -200,7 +210,8 @@ def _convert(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    return _status(_report(export_onnx, arguments, output=arguments.output), arguments)
+    options = {key: getattr(arguments, key) for key in ("output", "integer_inputs", "fixed_size")}
+    return _status(_report(export_onnx, arguments, **options), arguments)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
@@ -232,7 +243,9 @@ def _audit(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _report(function: Callable[..., Report], arguments: argparse.Namespace, **more: str) -> Report:
+def _report(
+    function: Callable[..., Report], arguments: argparse.Namespace, **more: object
+) -> Report:
     # MXNet prints some of its complaints. The verdict repeats the warning of weak evidence.
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore", WeakEvidenceWarning)

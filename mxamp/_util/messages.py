@@ -38,3 +38,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def brief(value: object) -> str:
+    """A bad argument as a message shows it: itself if it is short, and otherwise its type."""
+    text = repr(value)
+    is_short = len(text) <= 60 and "\n" not in text and "array(" not in text
+    return text if is_short else f"a value of type {type(value).__name__}"

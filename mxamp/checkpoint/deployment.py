@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Sequence
 
 from mxamp._util.messages import some, suggestion
@@ -20,14 +21,16 @@ _TARGET, _DETECTION = "_contrib_MultiBoxTarget", "_contrib_MultiBoxDetection"
 
 
 def cut_at(graph: Graph, layers: Sequence[str]) -> Graph:
-    """These layers are the outputs. `NAME_output` and `NAME_output1` are understood too."""
+    """These layers are the outputs. `NAME_output` and `NAME_output1` are understood too.
+
+    A block that is called several times repeats its names. Such a name stands for all of its
+    uses, and `NAME@2` for the second.
+    """
     if not layers:
         return graph
-    by_name: dict[str, list[Node]] = {}
-    for node in graph.nodes:
-        if not node.is_variable:
-            by_name.setdefault(node.name, []).append(node)
-    heads = []
+    by_name = _uses(graph)
+    by_name.update({label: [node] for node, label in _labels_for_cuts(graph).items()})
+    heads: list[Entry] = []
     for layer in dict.fromkeys(layers):
         name, output = layer, ""
         if layer not in by_name:
@@ -35,25 +38,42 @@ def cut_at(graph: Graph, layers: Sequence[str]) -> Graph:
         if name not in by_name or not (output == "" or output.isdecimal()):
             hint = suggestion(layer, by_name)
             raise ValueError(f"cannot cut at {layer!r}: the model has no such layer{hint}")
-        if len(by_name[name]) > 1:
-            raise ValueError(f"cannot cut at {layer!r}: {len(by_name[name])} layers have that name")
-        heads.append(Entry(by_name[name][0], int(output or 0)))
+        heads += [Entry(node, int(output or 0)) for node in by_name[name]]
     return Graph(heads, graph.attrs)
+
+
+def _uses(graph: Graph) -> dict[str, list[Node]]:
+    by_name: dict[str, list[Node]] = {}
+    for node in graph.nodes:
+        if not node.is_variable:
+            by_name.setdefault(node.name, []).append(node)
+    return by_name
+
+
+def _labels_for_cuts(graph: Graph) -> dict[Node, str]:
+    return {
+        node: name if len(nodes) == 1 else f"{name}@{number}"
+        for name, nodes in _uses(graph).items()
+        for number, node in enumerate(nodes, 1)
+    }
 
 
 def last_layers_before(graph: Graph, obstacles: Collection[Node]) -> list[str]:
     """Where to cut so that none of `obstacles` is left."""
-    blocked = downstream(graph, obstacles)
+    blocked, labels = downstream(graph, obstacles), _labels_for_cuts(graph)
     fed = (e for node in graph.nodes if node in blocked for e in node.inputs)
     ends = dict.fromkeys(uncast(e) for e in (*fed, *graph.heads) if e.node not in blocked)
-    cuts = [entry for entry in ends if entry.node.inputs]
+    # A value that no input decides is of no use as an output, and a model of only those has none.
+    inputs = [x for x in graph.variables if not {"__shape__", "__init__"} & set(x.attrs)]
+    varying = downstream(graph, inputs or graph.variables)
+    cuts = [entry for entry in ends if entry.node.inputs and entry.node in varying]
     if len(cuts) <= _MAX_CUTS:  # with all of them, the rest can be computed elsewhere
-        return [f"{e.node.name}_output{e.output}" if e.output else e.node.name for e in cuts]
+        return [labels[e.node] + f"_output{e.output}" * (e.output > 0) for e in cuts]
     last = _outermost(list(dict.fromkeys(entry.node for entry in cuts)))
     if len(last) > _MAX_CUTS:  # as amid a detector's decoding; its last weights are fewer
         before = Graph([Entry(node) for node in last]).nodes
         last = _outermost([node for node in before if node.op in _WEIGHTED]) or last
-    return [node.name for node in last]
+    return [labels[node] for node in last]
 
 
 def _outermost(nodes: list[Node]) -> list[Node]:
@@ -63,7 +83,7 @@ def _outermost(nodes: list[Node]) -> list[Node]:
 
 def cut_advice(graph: Graph, obstacles: Collection[Node]) -> str:
     layers = last_layers_before(graph, obstacles)
-    options = " ".join(f"--until {name}" for name in layers)
+    options = " ".join(f"--until {shlex.quote(name)}" for name in layers)
     return f"; to keep the layers before, give {options}" if layers else ""
 
 

@@ -10,9 +10,11 @@ from typing import Literal, NamedTuple
 
 from mxamp._mxnet import Block, NDArray
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._util.messages import some
 from mxamp.checkpoint import upgrade
 from mxamp.checkpoint.deployment import cut_at, for_inference
 from mxamp.checkpoint.labels import is_label, state_names, without_loss_layers
+from mxamp.checkpoint.unfolding import is_fused, unfolded
 from mxamp.graph.ir import Graph
 from mxamp.graph.rewrite import with_dtypes, with_shapes
 
@@ -41,7 +43,7 @@ def checked_reading(
 ) -> Reading:
     layers = (until,) if isinstance(until, str) else tuple(until)
     if not all(isinstance(name, str) for name in layers):
-        raise TypeError(f"until takes names of layers, got {until!r}")
+        raise TypeError(f"until takes names of layers, got {type(until).__name__}")
     if pooling not in (None, "valid", "full"):
         raise ValueError(f"pooling must be 'valid' or 'full', got {pooling!r}")
     return Reading(layers, bool(inference), pooling)
@@ -57,6 +59,7 @@ class Model:
     input_order: tuple[str, ...] = ()  # known for a block, and guessed for a file
     zero_states: tuple[str, ...] = ()  # states that nobody gave, and that are treated as labels
     block: Block | None = None  # that the graph was traced from
+    as_saved: Graph | None = None  # with its fused layers, if `graph` has them unfolded
 
     @cached_property
     def inference_graph(self) -> Graph:
@@ -112,6 +115,14 @@ class Model:
             return [self]
         note = "Set pooling_convention='full', the old default: the shapes fit only with that."
         return [self, replace(self, graph=graph, notes=(*self.notes, note))]
+
+    def unfolded(self) -> Model:
+        """This model with plain layers in place of fused ones, which stay the reference."""
+        if not (fused := [node.name for node in self.graph.nodes if is_fused(node)]):
+            return self
+        note = f"The fused layers {some(fused, 2)} were unfolded."
+        graph, notes = unfolded(self.graph), (*self.notes, note)
+        return replace(self, graph=graph, as_saved=self.graph, notes=notes)
 
     def read_as(self, reading: Reading) -> Model:
         """For a model that comes from a block, and so was not read with these options."""

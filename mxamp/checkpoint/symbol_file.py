@@ -11,6 +11,7 @@ from mxamp._mxnet import mx
 from mxamp._util.messages import mxnet_cause
 from mxamp.checkpoint import file_kinds, upgrade
 from mxamp.checkpoint.deployment import cut_advice, cut_at
+from mxamp.checkpoint.unfolding import is_plain_subgraph, unfolded
 from mxamp.errors import ModelFileError
 from mxamp.graph.ir import Entry, Graph, Node
 
@@ -53,6 +54,9 @@ def read_graph(path: Path, until: Sequence[str] = ()) -> tuple[Graph, int, list[
             refusal = UnknownOperators(f"cannot load {path}: {problem}")
             refusal.graph, refusal.version, refusal.problem = graph, reader.version, problem
             raise refusal
+        if any(map(is_plain_subgraph, graph.nodes)):
+            graph = unfolded(graph, is_plain_subgraph)
+            reader.notes["The subgraphs that `optimize_for` made were unfolded."] = None
         graph.to_symbol()
     except _BadCut as error:
         raise ValueError(str(error)) from None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Callable, Union
+from typing import Callable, Union, cast
 
 from mxamp._mxnet import Block, NDArray, Symbol, containers, mx
 from mxamp._mxnet.arrays import as_nd, in_current_front_end
@@ -13,12 +13,52 @@ from mxamp._mxnet.patches.hooks import Handlers, hook_replacements
 from mxamp._util.runtime import Patch, runtime
 from mxamp.casting.control import autocast
 from mxamp.checkpoint.model import Model, declaring
-from mxamp.graph.ir import Graph
+from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.types import fully_typed
 
 import numpy
 
 AnyArray = Union[NDArray, numpy.ndarray]
+
+_RECORDED = (
+    "The block is not hybrid, so it was followed through one call. Whatever its Python code "
+    "decides from shapes or values is fixed at what the samples gave."
+)
+
+
+class _WithoutDicts:
+    """Calls a block, and gives its outputs as nested lists, which is all that Gluon can trace."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self._names: list[str] = []  # of each output: the keys that lead to it, if any
+
+    def __call__(self, *inputs: object) -> object:
+        self._names = []
+        return self._listed(self.block(*inputs), "")
+
+    def with_named_outputs(self, graph: Graph) -> Graph:
+        if not any(self._names):
+            return graph
+        pairs = zip(self._names, graph.heads)
+        heads = [Entry(Node("_copy", name, {}, [head])) if name else head for name, head in pairs]
+        return Graph(heads, graph.attrs)
+
+    def _listed(self, value: object, name: str) -> object:
+        if isinstance(value, (mx.nd.NDArray, mx.sym.Symbol)):
+            count = len(value.list_outputs()) if isinstance(value, mx.sym.Symbol) else 1
+            self._names += [name] * count
+            return value
+        if isinstance(value, Mapping):
+            items = [(f"{name}_{key}" if name else str(key), x) for key, x in value.items()]
+        elif isinstance(value, (list, tuple)):
+            items = [(name and f"{name}_{number}", x) for number, x in enumerate(value)]
+        else:
+            raise TypeError(
+                f"the block returns a value of type {type(value).__name__}; it has to return "
+                "arrays, or lists and dicts of them"
+            )
+        return [self._listed(each, key) for key, each in items if each is not None]
 
 
 def read_block(
@@ -30,18 +70,24 @@ def read_block(
     """
     trace = containers.cached_trace(block)
     constants: dict[str, NDArray] = {}
+    call, is_recorded = _WithoutDicts(block), False
     with autocast(enabled=False):
         if example is not None and _is_deferred(block):
-            block(*_on_device_of(block, example))
+            with containers.unhybridized(block):
+                block(*_on_device_of(block, example))
         if trace is None:
             try:
-                trace = containers.fresh_trace(block, input_count)
+                trace = containers.fresh_trace(cast(Block, call), input_count)
             except Exception as error:  # imperative code, which can fail on symbols in any way
                 if example is None:
                     raise ValueError("this block is not hybrid, so give arrays as data") from error
-                trace, constants = _recorded_trace(block, _on_device_of(block, example))
+                trace, constants = _recorded_trace(call, _on_device_of(block, example))
+                is_recorded = True
     model = model_of_block(block, trace, constants)
+    model = replace(model, graph=call.with_named_outputs(model.graph))
     params = {name: array.as_in_context(mx.cpu()) for name, array in model.params.items()}
+    if is_recorded:
+        model = replace(model, notes=(*model.notes, _RECORDED))
     order = tuple(name for name in trace.input_names if name not in labels)
     return replace(model, params=params, input_order=order), trace.structure.outputs
 
@@ -80,14 +126,15 @@ def _on_device_of(block: Block, inputs: Sequence[AnyArray]) -> list[NDArray]:
 
 
 def _recorded_trace(
-    block: Block, inputs: Sequence[NDArray]
+    call: _WithoutDicts, inputs: Sequence[NDArray]
 ) -> tuple[containers.Trace, dict[str, NDArray]]:
     """What autograd records during one call, and the constants that the block's code made."""
+    block = call.block
     for array in inputs:
         array.attach_grad()  # only what depends on such an array is recorded
     recording = mx.autograd.record(train_mode=False)
     with containers.unhybridized(block), _operands() as operands, recording:
-        outputs, nesting = containers.flatten(block(*inputs))
+        outputs, nesting = containers.flatten(call(*inputs))
     input_names = containers.default_input_names(len(inputs))
     params = {name: param.list_data()[0] for name, param in block.collect_params().items()}
     named = {**params, **dict(zip(input_names, inputs))}

@@ -6,10 +6,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from mxamp._mxnet import mx
+from mxamp.checkpoint.deployment import downstream
 from mxamp.checkpoint.labels import label_shapes
-from mxamp.export.operation import Unsupported
-from mxamp.graph.ir import Entry, Graph, Node, integers
-from mxamp.graph.shapes import Shape, Shapes, infer_shapes, shape_error
+from mxamp.export.inference import Misfit, ShapeInference, ShapeTable, is_shaped_by_data
+from mxamp.export.operation import UnknownShape, Unsupported
+from mxamp.graph.ir import Entry, Graph
+from mxamp.graph.shapes import Shape, Shapes
 
 Axis = tuple[str, int]  # of the input with this name
 _KEEP_LEADING_AXES = frozenset(
@@ -24,7 +26,7 @@ class Dimension(NamedTuple):
     axes: tuple[Axis, ...]
     extent: int  # in the samples
     other: int  # a second extent that fits, and is cheap to run
-    doubled: dict[Entry, Shape]  # every shape, when the extent is twice that of the samples
+    tables: dict[int, ShapeTable]  # every shape, at each other extent that was tried and fits
 
 
 class Axes:
@@ -34,7 +36,13 @@ class Axes:
         self, graph: Graph, shapes: Shapes, zeroed: Collection[str] = (), dynamic: bool = True
     ) -> None:
         self._graph, self._inputs, self._zeroed = graph, shapes, zeroed
+        self._inference = ShapeInference(graph)
         self._shapes = self.infer(shapes) or {}
+        self._with_other_data = self._shapes
+        if sources := list(filter(is_shaped_by_data, graph.nodes)):
+            after = downstream(graph, sources)
+            before = {entry: x for entry, x in self._shapes.items() if entry.node not in after}
+            self._with_other_data = self.infer(shapes, other_data=True) or before
         self._pins: set[tuple[Entry, int]] = set()
         self._candidates = self._find_dimensions() if dynamic else []
 
@@ -45,11 +53,16 @@ class Axes:
 
     def shape(self, entry: Entry) -> Shape:
         if entry not in self._shapes:
-            raise Unsupported("a shape that depends on the data")
+            raise UnknownShape("a shape that cannot be inferred")
         return self._shapes[entry]
+
+    def is_known(self, entry: Entry) -> bool:
+        return entry in self._shapes
 
     def pin(self, entry: Entry, axis: int) -> int:
         extent = self.shape(entry)[axis]
+        if self._depends_on_data(entry, axis):
+            raise Unsupported("a shape that depends on the data")
         self._pins.add((entry, axis))
         return extent
 
@@ -57,22 +70,41 @@ class Axes:
         """An extent as a multiple of an input's, or else pinned."""
         extent = self.shape(entry)[axis]
         moving = [d for d in self._candidates if self._moves(d, entry, axis)]
-        if len(moving) == 1 and extent % moving[0].extent == 0:
-            doubled = moving[0].doubled.get(entry)
-            if doubled and doubled[axis] == 2 * extent:
-                return extent // moving[0].extent, moving[0].axes[0]
+        if len(moving) == 1 and not self._depends_on_data(entry, axis):
+            factor = extent // moving[0].extent
+            if self._is_multiple(moving[0], factor, entry, axis):
+                return factor, moving[0].axes[0]
         return self.pin(entry, axis), None
+
+    def is_fixed(
+        self, entry: Entry, axis: int, dimensions: Collection[Dimension] | None = None
+    ) -> bool:
+        """Whether an extent is the same for all data, at any size of these dimensions."""
+        dimensions = self._candidates if dimensions is None else dimensions
+        is_moved = any(self._moves(each, entry, axis) for each in dimensions)
+        return not is_moved and not self._depends_on_data(entry, axis)
+
+    def are_alike(self, first: Entry, second: Entry) -> bool:
+        """Whether two values have one shape at every size."""
+        others = (table for each in self._candidates for table in each.tables.values())
+        tables = (self._shapes, self._with_other_data, *others)
+        return all(first in table and table[first] == table.get(second) for table in tables)
 
     def declared(
         self, entry: Entry, dimensions: Collection[Dimension], stem: str
     ) -> list[int | str]:
-        """A shape with names for its dynamic axes. A computed one has a name of its own."""
+        """A shape with names for its dynamic axes.
+
+        In ONNX one name is one extent, so an axis that is only usually as large as an input's, as
+        after halving and doubling, has a name of its own.
+        """
         shape: list[int | str] = []
         for axis, extent in enumerate(self.shape(entry)):
             moving = [d for d in dimensions if self._moves(d, entry, axis)]
-            if not moving:
+            is_decided = not self._depends_on_data(entry, axis)
+            if is_decided and not moving:
                 shape.append(extent)
-            elif len(moving) == 1 and self._equals(moving[0], entry, axis):
+            elif is_decided and len(moving) == 1 and self._is_multiple(moving[0], 1, entry, axis):
                 shape.append(moving[0].name)
             else:
                 shape.append(f"{stem}_axis{axis}")
@@ -84,24 +116,25 @@ class Axes:
             for name, shape in self._inputs.items()
         }
 
-    def infer(self, shapes: Shapes) -> dict[Entry, Shape] | None:
+    def infer(self, shapes: Shapes, other_data: bool = False) -> ShapeTable | None:
         """Every shape for these inputs, or None if they do not fit."""
         try:
-            shapes = {**shapes, **label_shapes(self._graph, self._zeroed, shapes)}
-        except (mx.MXNetError, ValueError):
+            labels = label_shapes(self._graph, self._zeroed, shapes)
+            return self._inference({**shapes, **labels}, other_data)
+        except (mx.MXNetError, ValueError, Misfit):
             return None
-        if shape_error(self._graph, shapes):
-            return None
-        found = infer_shapes(self._graph, self._graph.used_entries(), shapes)
-        return None if any(_is_misfit(node, found, shapes) for node in self._graph.nodes) else found
+
+    def _depends_on_data(self, entry: Entry, axis: int) -> bool:
+        shape, other = self._shapes[entry], self._with_other_data.get(entry, ())
+        return len(other) != len(shape) or other[axis] != shape[axis]
 
     def _moves(self, dimension: Dimension, entry: Entry, axis: int) -> bool:
-        doubled = dimension.doubled.get(entry)
-        return doubled is None or doubled[axis] != self._shapes[entry][axis]
-
-    def _equals(self, dimension: Dimension, entry: Entry, axis: int) -> bool:
         extent = self._shapes[entry][axis]
-        return extent == dimension.extent and dimension.doubled[entry][axis] == 2 * extent
+        return any(table[entry][axis] != extent for table in dimension.tables.values())
+
+    def _is_multiple(self, dimension: Dimension, factor: int, entry: Entry, axis: int) -> bool:
+        tables = {dimension.extent: self._shapes, **dimension.tables}
+        return all(table[entry][axis] == factor * extent for extent, table in tables.items())
 
     def _find_dimensions(self) -> list[Dimension]:
         free = {(k, i): n for k, shape in self._inputs.items() for i, n in enumerate(shape)}
@@ -121,15 +154,22 @@ class Axes:
         return found
 
     def _dimension(self, name: str, axes: tuple[Axis, ...], extent: int) -> Dimension | None:
-        doubled = self.infer(self.resized(dict.fromkeys(axes, 2 * extent)))
-        if doubled is None or any(
-            len(doubled.get(entry, ())) != len(shape) for entry, shape in self._shapes.items()
-        ):
+        def table_at(other: int) -> ShapeTable | None:
+            table = self.infer(self.resized(dict.fromkeys(axes, other))) or {}
+            ranks = (
+                entry in table and len(table[entry]) == len(x) for entry, x in self._shapes.items()
+            )
+            return table if table and all(ranks) else None
+
+        if not (doubled := table_at(2 * extent)):
             return None
         # A picture's side often has to be a multiple of the network's stride.
         near = extent + (32 if extent >= 32 and axes[0][1] else 1)
-        fits = self.infer(self.resized(dict.fromkeys(axes, near)))
-        return Dimension(name, axes, extent, near if fits else 2 * extent, doubled)
+        # Odd sizes show what a stride rounds, and the extremes what a slice or a limit cuts off.
+        others = {1, 2, extent // 2, extent - 1, extent + 1, extent + 2, near, 1024 * extent}
+        tables = {n: x for n in others - {0, extent, 2 * extent} if (x := table_at(n))}
+        tables[2 * extent] = doubled
+        return Dimension(name, axes, extent, near if near in tables else 2 * extent, tables)
 
     def _name(self, axis: Axis, taken: Collection[str]) -> str:
         name, number = axis
@@ -149,23 +189,7 @@ class Axes:
 def _is_time_major(graph: Graph, name: str) -> bool:
     """Whether a recurrence steps through the first axis of this input."""
     return any(
-        node.op == "RNN" or (node.op == "SliceChannel" and node.attrs.get("axis") == "0")
+        node.op in ("RNN", "_foreach")
+        or (node.op == "SliceChannel" and node.attrs.get("axis") == "0")
         for node in graph.readers_of(name, lambda node: node.op in _KEEP_LEADING_AXES)
     )
-
-
-def _is_misfit(node: Node, found: dict[Entry, Shape], given: Shapes) -> bool:
-    """What MXNet's inference lets pass, and its kernels then read past the end of an array for."""
-    if node.is_variable:  # BatchNorm and others overwrite the shapes of their parameters
-        stated = given.get(node.name) or tuple(integers(node.attrs.get("__shape__", "")))
-        return min(stated, default=0) > 0 and found.get(Entry(node), stated) != stated
-    if not all(entry in found for entry in node.inputs):
-        return False
-    shapes = [found[entry] for entry in node.inputs]
-    if node.op == "where":
-        return shapes[1] != shapes[2] or shapes[0] not in (shapes[1], shapes[1][:1])
-    if node.op == "LeakyReLU" and len(shapes) == 2 and len(shapes[1]) == 1 < len(shapes[0]):
-        return shapes[1][0] not in (1, shapes[0][1])
-    if node.op.endswith("_valatt"):
-        return shapes[1][0] != shapes[0][1] * int(node.attrs["heads"])
-    return False

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Union
 
@@ -14,12 +15,12 @@ IR_VERSION = 8  # the one that came with this opset, so that older runtimes read
 
 
 class Subgraph(NamedTuple):
-    """The body of a loop. It may read the values around it."""
+    """The body of a loop, or a branch. It may read the values around it."""
 
-    inputs: list[str]
-    outputs: list[str]
-    dtype: str  # of them all
+    inputs: dict[str, str]  # the dtype of each, in order
+    outputs: dict[str, str]
     nodes: list[OnnxNode]
+    scalars: int = 0  # how many of the first inputs are declared as such; the others have no shape
 
 
 # A numpy dtype stands for ONNX's code of that type.
@@ -36,6 +37,26 @@ class OnnxNode(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attrs: Mapping[str, Attribute]
+
+    @property
+    def bodies(self) -> dict[str, Subgraph]:
+        return {key: value for key, value in self.attrs.items() if isinstance(value, Subgraph)}
+
+    def reads(self) -> Iterator[str]:
+        """Its inputs, and those of the nodes inside it."""
+        yield from self.inputs
+        for body in self.bodies.values():
+            for node in body.nodes:
+                yield from node.reads()
+
+    def renamed(self, names: Mapping[str, str]) -> OnnxNode:
+        """The same node, reading other values in place of these."""
+        bodies = {
+            key: body._replace(nodes=[node.renamed(names) for node in body.nodes])
+            for key, body in self.bodies.items()
+        }
+        inputs = [names.get(name, name) for name in self.inputs]
+        return OnnxNode(self.op, inputs, self.outputs, {**self.attrs, **bodies})
 
 
 class Initializer(NamedTuple):
@@ -57,9 +78,16 @@ class Builder:
         self.initializers: dict[str, Initializer] = {}
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
+        self.depth = 0  # of the subgraph that is being built
         self._names = set(reserved)
+        self._constant_names: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._constants: dict[tuple[str, tuple[int, ...], bytes], str] = {}
+
+    def copy(self) -> Builder:
+        other = Builder()
+        vars(other).update({key: copy.copy(value) for key, value in vars(self).items()})
+        return other
 
     def unique(self, stem: str) -> str:
         name = stem
@@ -72,19 +100,31 @@ class Builder:
     def constant(self, values: numpy.ndarray) -> str:
         key = (values.dtype.name, values.shape, values.tobytes())
         if key not in self._constants:
-            name = self._constants[key] = self.unique("constant")
-            self.initializers[name] = Initializer(values, values.dtype.name)
+            self._constants[key] = self.unique("constant")
+            self._constant_names.add(self._constants[key])
+        self.initializers[self._constants[key]] = Initializer(values, values.dtype.name)
         return self._constants[key]
+
+    def is_constant(self, name: str) -> bool:
+        """Whether this is an initializer that a translator made, and no weight of the model."""
+        return name in self._constant_names
 
     def drop_unused(self) -> None:
         """Remove what no output depends on, about which onnxruntime would warn."""
-        needed, nodes = {port.name for port in self.outputs}, []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                for body in node.attrs.values():
-                    if isinstance(body, Subgraph):
-                        needed.update(name for inner in body.nodes for name in inner.inputs)
-                nodes.append(node)
-        self.nodes = nodes[::-1]
+        needed = {port.name for port in self.outputs}
+        self.nodes = _needed_nodes(self.nodes, needed)
         self.initializers = {k: v for k, v in self.initializers.items() if k in needed}
+
+
+def _needed_nodes(nodes: Sequence[OnnxNode], needed: set[str]) -> list[OnnxNode]:
+    """The nodes that compute the values `needed`, to which all that they read is added."""
+    kept = []
+    for node in reversed(nodes):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs, *(body.outputs for body in node.bodies.values()))
+            bodies = {
+                key: body._replace(nodes=_needed_nodes(body.nodes, needed))
+                for key, body in node.bodies.items()
+            }
+            kept.append(node._replace(attrs={**node.attrs, **bodies}))
+    return kept[::-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mxamp._version import VERSION
@@ -25,6 +25,7 @@ try:
     import onnx
     import onnxruntime
     from onnx import helper
+    from onnx.reference import ReferenceEvaluator
 except ImportError as error:
     raise AmpError(
         f"export needs onnx and onnxruntime ({error}). Run: pip install 'mxamp[onnx]', or in "
@@ -70,11 +71,21 @@ def write(builder: Builder, path: Path) -> list[Path]:
     return [path, data_path(path)] if data_path(path).exists() else [path]
 
 
-class Session:
-    """A file in onnxruntime on the CPU, with the optimizations that its users get."""
+def evaluate(node: OnnxNode, inputs: Sequence[numpy.ndarray]) -> numpy.ndarray:
+    """The first output of one node, by onnx's own evaluator."""
+    evaluator = ReferenceEvaluator(_node(node), opsets={"": OPSET})
+    with numpy.errstate(all="ignore"):
+        first, *_ = evaluator.run(None, dict(zip(node.inputs, inputs)))
+    return numpy.asarray(first)
 
-    def __init__(self, path: Path) -> None:
+
+class Session:
+    """A file in onnxruntime on the CPU, by default with the optimizations that its users get."""
+
+    def __init__(self, path: Path, optimize: bool = True) -> None:
         options = onnxruntime.SessionOptions()
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # its errors come as exceptions
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
@@ -85,7 +96,12 @@ class Session:
             raise AmpError(f"onnxruntime cannot load the translated model: {error}") from error
 
     def __call__(self, values: Mapping[str, numpy.ndarray]) -> list[numpy.ndarray]:
-        feed = {each.name: values[each.name] for each in self._session.get_inputs()}
+        feed = {
+            each.name: values[each.name].astype("float16")
+            if each.type == "tensor(float16)"
+            else values[each.name]
+            for each in self._session.get_inputs()
+        }
         try:
             return list(self._session.run(None, feed))
         except Exception as error:
@@ -107,8 +123,11 @@ def _node(node: OnnxNode) -> onnx.NodeProto:
 def _attribute(key: str, value: Attribute) -> onnx.AttributeProto:
     if isinstance(value, Subgraph):
         inputs, outputs = (
-            [helper.make_tensor_value_info(name, _code(value.dtype), None) for name in names]
-            for names in (value.inputs, value.outputs)
+            [
+                helper.make_tensor_value_info(name, _code(dtype), [] if i < scalars else None)
+                for i, (name, dtype) in enumerate(dtypes.items())
+            ]
+            for dtypes, scalars in ((value.inputs, value.scalars), (value.outputs, 0))
         )
         body = helper.make_graph(list(map(_node, value.nodes)), key, inputs, outputs)
         return helper.make_attribute(key, body)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Callable, Union
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Union
 
 from mxamp._mxnet.operators import attribute_defaults
 from mxamp.export.builder import Attribute, Builder, OnnxNode, Subgraph
-from mxamp.graph.ir import Entry, Node, integers
+from mxamp.graph.ir import Entry, Graph, Node, integers
 
 import numpy
 
@@ -27,6 +27,21 @@ class Unsupported(Exception):
     """An attribute or operand without a translation."""
 
 
+class UnknownShape(Unsupported):
+    """A shape that is not known, perhaps only because an earlier operator has no translation."""
+
+
+class Surroundings(NamedTuple):
+    """What all the nodes of one translation share."""
+
+    builder: Builder
+    axes: Axes
+    types: Mapping[Entry, str]
+    # Translates a subgraph, from the values of its variables to those of its heads.
+    inline: Callable[[Graph, Sequence[str]], list[str]]
+    extents: dict[str, tuple[Entry, range]]  # the values that hold some axes of an entry's shape
+
+
 def attribute_text(node: Node, key: str) -> str | None:
     """An attribute, or else the default that MXNet declares; None if it has no value."""
     text = node.attrs.get(key, attribute_defaults(node.op).get(key) or "None").strip("' ")
@@ -36,19 +51,12 @@ def attribute_text(node: Node, key: str) -> str | None:
 class Operation:
     """Calling it emits a node. It records which attributes were read, so that none is ignored."""
 
-    def __init__(
-        self,
-        node: Node,
-        inputs: list[str],
-        dtypes: Sequence[str],
-        dtype: str,
-        builder: Builder,
-        axes: Axes,
-    ) -> None:
-        self.node, self.inputs = node, inputs
-        self.dtypes, self.dtype = dtypes, dtype  # of the inputs, and of the output
+    def __init__(self, output: Entry, inputs: list[str], around: Surroundings) -> None:
+        self.node, self.inputs, self.around = output.node, inputs, around
+        self.dtypes = [around.types[entry] for entry in self.node.inputs]
+        self.dtype = around.types[output]  # of the first output that is used
         self.read: set[str] = set()
-        self._builder, self._axes = builder, axes
+        self._builder, self._axes, self._output = around.builder, around.axes, output
 
     @property
     def x(self) -> str:
@@ -106,11 +114,23 @@ class Operation:
 
     def extents(self, start: int = 0, end: int | None = None, operand: int = 0) -> str:
         end = self.rank(operand) if end is None else end
-        return self("Shape", self.inputs[operand], start=start, end=end)
+        value = self("Shape", self.inputs[operand], start=start, end=end)
+        self.around.extents[value] = self.node.inputs[operand], range(self.rank(operand))[start:end]
+        return value
 
-    def inferred_shape(self) -> str:
-        """The output's shape, for a node that gets it from its users."""
-        entry, parts = Entry(self.node), []
+    def is_fixed(self, axis: int, operand: int = 0) -> bool:
+        """Whether no size of the inputs changes this extent."""
+        return self.rank(operand) > 0 and self._axes.is_fixed(self.node.inputs[operand], axis)
+
+    def keeps_shape(self) -> bool:
+        return self._axes.are_alike(self.node.inputs[0], self._output)
+
+    def output_rank(self) -> int:
+        return len(self._axes.shape(self._output))
+
+    def inferred_shape(self, entry: Entry | None = None) -> str:
+        """The shape of an entry, by default of the output, where no operand shows it."""
+        entry, parts = entry or self._output, []
         for axis in range(len(self._axes.shape(entry))):
             factor, source = self._axes.follow(entry, axis)
             if source is None:
@@ -130,19 +150,36 @@ class Operation:
         self._builder.nodes.append(OnnxNode(op, list(map(self.value, inputs)), outputs, attrs))
         return outputs
 
-    def subgraph(self, input_count: int, body: Callable[..., list[str]]) -> Subgraph:
-        """The nodes that `body` emits from the names of its inputs."""
-        inputs = [self._builder.unique(f"{self.node.name}_loop") for _ in range(input_count)]
-        outer, self._builder.nodes = self._builder.nodes, []
-        outputs = body(*inputs)
-        inner, self._builder.nodes = self._builder.nodes, outer
-        return Subgraph(inputs, outputs, self.dtype, inner)
+    def subgraph(
+        self, inputs: Sequence[str], outputs: Sequence[str], body: Callable[..., list[str]]
+    ) -> Subgraph:
+        """The nodes that `body` emits from the names of its inputs. The lists are of dtypes."""
+        builder = self._builder
+        names = [builder.unique(f"{self.node.name}_loop") for _ in inputs]
+        outer, builder.nodes = builder.nodes, []
+        builder.depth += 1
+        try:
+            # Each output of a subgraph has to be a value of its own, made inside it.
+            results = [self("Identity", value) for value in body(*names)]
+            return Subgraph(dict(zip(names, inputs)), dict(zip(results, outputs)), builder.nodes)
+        finally:
+            builder.nodes = outer
+            builder.depth -= 1
+
+    def compute_in(self, dtype: str, first: int = 0) -> None:
+        """Cast the inputs from the `first` on, so that a Python float takes this dtype as well."""
+        for place in range(first, len(self.inputs)):
+            if self.dtypes[place] != dtype:
+                self.inputs[place], self.dtypes[place] = self.cast(self.inputs[place], dtype), dtype
 
     def value(self, operand: Operand) -> str:
         if isinstance(operand, str):
             return operand
         if isinstance(operand, float):
-            operand = self.typed(operand, self.dtypes[0] if self.dtypes else self.dtype)
+            dtype = self.dtypes[0] if self.dtypes else self.dtype
+            if "float" not in dtype and not operand.is_integer():
+                raise Unsupported(f"{dtype} values and the float {operand:g}")
+            operand = self.typed(operand, dtype)
         elif not isinstance(operand, numpy.ndarray):
             operand = numpy.array(operand, numpy.int64)
         return self._builder.constant(operand)
@@ -154,6 +191,10 @@ class Operation:
     def cast(self, x: str, dtype: str | None = None) -> str:
         return self("Cast", x, to=numpy.dtype(dtype or self.dtype))
 
+    def as_output(self, x: str) -> str:
+        """Back from the dtype of `compute_in`."""
+        return x if self.dtypes[0] == self.dtype else self.cast(x)
+
     def indices(self, operand: int) -> str:
         return self.cast(self.inputs[operand], "int64")
 
@@ -161,14 +202,26 @@ class Operation:
         numbers = [part for part in parts if isinstance(part, int)]
         if len(numbers) == len(parts):
             return self.value(numbers)
+        if len(parts) == 1:
+            return str(parts[0])
         return self("Concat", *([p] if isinstance(p, int) else p for p in parts), axis=0)
 
     def reshape(self, x: str, *parts: Extent) -> str:
         return self("Reshape", x, self.vector(*parts))
 
+    def with_extents(self, part: str, extents: Mapping[int, Extent]) -> str:
+        """A slice of the first input, which fails if it is smaller than this.
+
+        ONNX shortens a slice that MXNet refuses, and the shapes that the file declares would be
+        wrong then.
+        """
+        if all(map(self.is_fixed, extents)):
+            return part
+        return self.reshape(part, *(extents.get(axis, 0) for axis in range(self.rank())))
+
     def at_least_vector(self, scalar: str) -> str:
         """Classic shapes have no scalars; NumPy's do."""
-        return self.reshape(scalar, 1) if self._axes.shape(Entry(self.node)) else scalar
+        return self.reshape(scalar, 1) if self.output_rank() else scalar
 
     def part(self, x: str, axis: int, start: Extent, end: Extent = END) -> str:
         return self("Slice", x, self.vector(start), self.vector(end), [axis])
@@ -178,6 +231,12 @@ class Operation:
         numbers = self("Range", 0, self("Squeeze", extent), 1)
         return self.along(numbers, axis, rank)
 
+    def unsqueezed(self, x: str, *axes: int) -> str:
+        return self("Unsqueeze", x, axes) if axes else x
+
+    def transposed(self, x: str, order: Sequence[int]) -> str:
+        return x if list(order) == sorted(order) else self("Transpose", x, perm=list(order))
+
     def along(self, x: str, axis: int, rank: int) -> str:
         """A vector, shaped to broadcast along this axis."""
         return self.reshape(x, *(-1 if i == axis else 1 for i in range(rank)))
@@ -185,4 +244,4 @@ class Operation:
     def swap(self, x: str, a: int, b: int, rank: int) -> str:
         order = list(range(rank))
         order[a], order[b] = order[b], order[a]
-        return self("Transpose", x, perm=order)
+        return self.transposed(x, order)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple, Union
 
 from mxamp.export.operation import Operation, attribute_text
+from mxamp.export.untranslated import reason_for
 from mxamp.graph.ir import Entry, Node
 
 Translate = Callable[[Operation], Union[str, list[str]]]
@@ -40,7 +41,8 @@ def objection(node: Node, outputs: Sequence[Entry]) -> str | None:
     """Why a node of which these outputs are used has no translation."""
     translator = TRANSLATORS.get(node.op)
     if translator is None:
-        return f"the operator {node.op}"
+        reason = reason_for(node.op)
+        return f"the operator {node.op}" + (f", which {reason}" if reason else "")
     wrong = [
         f"{key}={node.attrs.get(key)}"
         for key, allowed in translator.only.items()

@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
-import mxamp.export.operators  # noqa: F401 (fills the table)
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import dtype_of
 from mxamp._mxnet.operators import attribute_defaults
-from mxamp._util.messages import some
-from mxamp.checkpoint.deployment import cut_advice
+from mxamp.checkpoint.deployment import downstream
 from mxamp.export.axes import Axes, Dimension
 from mxamp.export.builder import Builder, Initializer, OnnxNode, Port
-from mxamp.export.operation import Operation, Unsupported, attribute_text
-from mxamp.export.registry import TRANSLATORS, objection
+from mxamp.export.inference import all_types
+from mxamp.export.obstacles import obstacles, refusal
+from mxamp.export.operation import (
+    Operation,
+    Surroundings,
+    UnknownShape,
+    Unsupported,
+    attribute_text,
+)
+from mxamp.export.registry import TRANSLATORS
+from mxamp.export.simplify import simplified
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.running import to_numpy
 from mxamp.verify.selections import Cut
 
+import numpy
+
 # These choose a kernel, a device or a storage format, and never a result.
 HINTS = ("workspace", "cudnn_tune", "cudnn_off", "ctx", "sparse_grad", "forward_stype")
-
-
-def obstacles(graph: Graph) -> dict[Node, str]:
-    """The nodes that are known, without any shapes, to have no translation."""
-    used = graph.used_outputs().items()
-    found = {node: objection(node, outputs) for node, outputs in used if not node.is_variable}
-    return {node: text for node, text in found.items() if text}
-
-
-def refusal(graph: Graph, problems: Mapping[Node, str]) -> str:
-    layers: dict[str, list[str]] = {}
-    for node, problem in problems.items():
-        layers.setdefault(problem, []).append(node.name)
-    listed = "; ".join(f"{problem} (in {some(names)})" for problem, names in layers.items())
-    return f"no translation to ONNX for {listed}{cut_advice(graph, problems)}"
+_NODE_IN_COMPLAINT = re.compile(r"(?:node name: |with name '|[Nn]ode \()([^\s')]+)")
 
 
 class Translation:
@@ -52,26 +48,31 @@ class Translation:
         axes: Axes,
         cuts: Sequence[Cut] = (),
     ) -> None:
-        self._params, self._axes, self._types = params, axes, graph.infer_types()
+        self._graph, self._params, self._axes, self._types = graph, params, axes, all_types(graph)
         variables = {node.name: Entry(node) for node in graph.variables}
         self._inputs = {name: variables[name] for name in inputs if name in variables}
-        self._builder = Builder(variables)
+        self._builder, self._graph_heads = Builder(variables), set(graph.heads)
+        self._around = Surroundings(self._builder, axes, self._types, self._inline, {})
         names = [self._builder.unique(name) for name in graph.to_symbol().list_outputs()]
         choices = {entry: name for cut in cuts for name, entry in cut.entries.items()}
         self._values: dict[Entry, str] = {}
+        self._origins: dict[str, Node] = {}  # of each ONNX node, by its first output
         computed: dict[Entry, str] = {}
-        problems = obstacles(graph)
+        problems, unshaped = obstacles(graph), dict[Node, str]()
         for node, outputs in graph.used_outputs().items():
             values = [""] * (1 + max(entry.output for entry in outputs))
+            start = len(self._builder.nodes)
             try:
-                values = values if node in problems else self._translated(node, outputs[0])
+                values = values if node in problems else self._translated(outputs[0])
             except Unsupported as problem:
-                problems[node] = f"{'an input' if node.is_variable else node.op} with {problem}"
+                kind = unshaped if isinstance(problem, UnknownShape) else problems
+                kind[node] = f"{'an input' if node.is_variable else node.op} with {problem}"
+            self._origins.update({each.outputs[0]: node for each in self._builder.nodes[start:]})
             for entry in outputs:
                 computed[entry] = values[entry.output]
                 self._values[entry] = choices.get(entry, computed[entry])
-        if problems:
-            raise ValueError(refusal(graph, problems))
+        if problems or unshaped:
+            raise ValueError(refusal(graph, {**problems, **_first_ones(graph, unshaped, problems)}))
         self._inputs.update({name: entry for entry, name in choices.items()})
         heads = [(head, self._values[head]) for head in graph.heads]
         for cut in cuts:
@@ -79,7 +80,8 @@ class Translation:
             heads += [(entry, computed[entry]) for entry in cut.entries.values()]
         names += [self._builder.unique("probe") for _ in heads[len(names) :]]
         self._outputs = {name: entry for name, (entry, _) in zip(names, heads)}
-        for name, (_, value) in zip(names, heads):
+        for name, (entry, value) in zip(names, heads):
+            self._origins[name] = entry.node
             self._builder.nodes.append(OnnxNode("Identity", [value], [name], {}))
 
     def finished(self, dimensions: Collection[Dimension] = ()) -> Builder:
@@ -91,21 +93,41 @@ class Translation:
         builder = self._builder
         builder.inputs = [port(*each) for each in self._inputs.items()]
         builder.outputs = [port(*each) for each in self._outputs.items()]
-        builder.drop_unused()
-        return builder
+        fixed = {
+            name: numpy.array([self._axes.shape(entry)[axis] for axis in axes], numpy.int64)
+            for name, (entry, axes) in self._around.extents.items()
+            if all(self._axes.is_fixed(entry, axis, dimensions) for axis in axes)
+        }
+        return simplified(builder, fixed)
 
-    def _translated(self, node: Node, output: Entry) -> list[str]:
+    def explanation(self, complaint: str) -> str | None:
+        """A refusal for the layer that a complaint of onnx or onnxruntime names, if any."""
+        for name in _NODE_IN_COMPLAINT.findall(complaint):
+            if node := self._origins.get(name):
+                dtypes = " and ".join(dict.fromkeys(self._types[entry] for entry in node.inputs))
+                return refusal(self._graph, {node: f"{node.op} with {dtypes or 'its dtype'}"})
+        return None
+
+    def _inline(self, graph: Graph, values: Sequence[str]) -> list[str]:
+        self._values.update(zip(map(Entry, graph.variables), values))
+        for node, outputs in graph.used_outputs().items():
+            if not node.is_variable:
+                try:
+                    results = self._translated(outputs[0])
+                except Unsupported as problem:
+                    raise type(problem)(f"{node.op} with {problem}") from None
+                self._values.update({entry: results[entry.output] for entry in outputs})
+        return [self._values[head] for head in graph.heads]
+
+    def _translated(self, output: Entry) -> list[str]:
+        node = output.node
         if node.is_variable and node.name in self._params:
             array = self._params[node.name]
             dtype, values = dtype_of(array), to_numpy(array)
             values = values.astype(dtype) if dtype == "float16" else values
             self._builder.initializers[node.name] = Initializer(values, dtype)
             return [node.name]
-        inputs, dtypes = (
-            [self._values[e] for e in node.inputs],
-            [self._types[e] for e in node.inputs],
-        )
-        op = Operation(node, inputs, dtypes, self._types[output], self._builder, self._axes)
+        op = Operation(output, [self._values[entry] for entry in node.inputs], self._around)
         if node.is_variable:
             is_input = node.name in self._inputs
             return [node.name if is_input else op("Expand", 0.0, op.inferred_shape())]
@@ -114,7 +136,21 @@ class Translation:
         result = TRANSLATORS[node.op].translate(op)
         if unread := [key for key in node.attrs if key not in op.read and _matters(node, key)]:
             raise Unsupported(", ".join(f"{key}={node.attrs[key]}" for key in unread))
+        if output in self._graph_heads:
+            self._axes.shape(output)  # the file has to declare it
         return [result] if isinstance(result, str) else result
+
+
+def _first_ones(
+    graph: Graph, unshaped: Mapping[Node, str], problems: Collection[Node]
+) -> dict[Node, str]:
+    """A shape is unknown in all that follows its cause, which is not worth reporting."""
+    after = downstream(graph, [*unshaped, *problems])
+    return {
+        node: text
+        for node, text in unshaped.items()
+        if after.isdisjoint(entry.node for entry in node.inputs)
+    }
 
 
 def _matters(node: Node, key: str) -> bool:

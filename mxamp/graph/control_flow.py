@@ -19,3 +19,11 @@ def subgraph_bindings(node: Node) -> list[list[int]]:
     if node.op == "_cond":
         return [numbers(f"{part}_input_locs") for part in ("cond", "then", "else")]
     return []
+
+
+def loop_variables(node: Node) -> list[int]:
+    """The inputs of a loop that are its first states, in the order of its last states."""
+    if node.op == "_foreach":
+        first = len(integers(node.attrs["in_data_locs"]))
+        return list(range(first, first + len(integers(node.attrs["in_state_locs"]))))
+    return [subgraph_bindings(node)[1][place] for place in integers(node.attrs["func_var_locs"])]

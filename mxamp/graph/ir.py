@@ -70,7 +70,9 @@ class Graph:
         nodes: list[Node] = []
         for item in document["nodes"]:
             inputs = [Entry(nodes[source[0]], source[1]) for source in item["inputs"]]
-            subgraphs = [cls.from_json(subgraph) for subgraph in item.get("subgraphs", ())]
+            # Without the version among its attrs, MXNet would take a subgraph for one of 0.8.
+            inner = ({**x, "attrs": document.get("attrs")} for x in item.get("subgraphs", ()))
+            subgraphs = list(map(cls.from_json, inner))
             nodes.append(Node(item["op"], item["name"], item.get("attrs", {}), inputs, subgraphs))
         heads = [Entry(nodes[head[0]], head[1]) for head in document["heads"]]
         return cls(heads, document.get("attrs"))
@@ -86,7 +88,7 @@ class Graph:
             item: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": node.attrs}
             item["inputs"] = references(node.inputs)
             if node.subgraphs:
-                item["subgraphs"] = [subgraph.to_json() for subgraph in node.subgraphs]
+                item["subgraphs"] = [{**each.to_json(), "attrs": {}} for each in node.subgraphs]
             items.append(item)
         return {
             "nodes": items,

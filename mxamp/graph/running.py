@@ -25,7 +25,13 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self._names = [variable.name for variable in graph.variables]
         self.dtypes = {variable.name: variable.declared_dtype for variable in graph.variables}
-        self._op = mx.nd.CachedOp(graph.to_symbol())
+        symbol = graph.to_symbol()
+        try:
+            self._op = mx.nd.CachedOp(symbol)
+        except mx.MXNetError as error:  # it builds the backward pass even for inference
+            if "non-differentiable" not in str(error):
+                raise
+            self._op = mx.nd.CachedOp(mx.sym.Group(list(map(mx.sym.BlockGrad, symbol))))
 
     def __call__(self, values: Mapping[str, NDArray]) -> list[NDArray]:
         outputs = self._op(*(as_nd(values[name]) for name in self._names))

@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 from mxamp.numerics.ranges import RangeSummary
 from mxamp.verify.comparison import OutputResult
+from mxamp.verify.distributions import DrawCheck
 from mxamp.verify.search import Cause
 
 REPORT_FORMAT = 1
@@ -59,6 +60,7 @@ class OnnxFacts(TypedDict):
     inputs: list[Port]
     outputs: list[Port]
     other_sizes: list[SizeCheck]
+    draws: list[DrawCheck]
 
 
 class Inspection(TypedDict):

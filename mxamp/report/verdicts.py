@@ -20,6 +20,11 @@ def conversion_verdict(report: Report) -> str:
             f"within the tolerance of {tolerance}.{caveat(report)}"
         )
     if "onnx" in report:
+        if wrong := [each["layer"] for each in report["onnx"]["draws"] if not each["passed"]]:
+            return (
+                f"In onnxruntime, {some(wrong)} draws from another distribution than in MXNet. "
+                "No model was written."
+            )
         failed = [each for each in report["onnx"]["other_sizes"] if not each["passed"]]
         where = ""
         if failed and report["worst_error"] <= report["tolerance"]:

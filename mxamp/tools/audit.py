@@ -24,7 +24,7 @@ from mxamp.report.schema import LayerRow, Report, Target
 from mxamp.report.verdicts import audit_verdict
 from mxamp.tools.preparation import Job, checked_settings, prepared, source_of
 from mxamp.tools.progress import ProgressBar, progress_bar
-from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, normalise_data
+from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, for_block, normalise_data
 from mxamp.verify.gradients import BoundLoss, Losses, bind_loss, measure_gradients, scale_advice
 from mxamp.verify.layer_effects import MAX_RUNS, Effect, measure_effects
 from mxamp.verify.layer_ranges import measure_ranges
@@ -111,6 +111,9 @@ def audit(
     pages = [] if report is None else [Path(report)]
     with progress_bar(progress, 4) as bar:
         bar.step("reading")
+        check_outputs(pages, sample_data.files)
+        if isinstance(model, mx.gluon.Block):
+            sample_data = for_block(sample_data, model)
         source, subject, nesting = _read(model, params, sample_data, pages, reading)
         loss_of = None if loss is None else bind_loss(loss, labels, nesting)
         training = loss is not None
@@ -138,11 +141,10 @@ def _read(
     """The report's `source`, the model, and how that nests its outputs."""
     if isinstance(model, (str, os.PathLike)):
         paths = locate(model, cast("PathLike | None", params))
-        check_outputs(outputs, [*paths, *data.files])
+        check_outputs(outputs, paths)
         subject = read_model(*paths, reading)
         heads = len(subject.graph.heads)
         return source_of(paths), subject, 0 if heads == 1 else [0] * heads
-    check_outputs(outputs, data.files)
     subject, nesting = read_block(model, data.input_count, data.example, label_names_of(model))
     names = [head.node.name for head in subject.graph.heads]
     subject = subject.read_as(reading)

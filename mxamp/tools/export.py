@@ -14,6 +14,7 @@ from typing import Literal
 from mxamp._mxnet import Block, LowDtype, NDArray, mx
 from mxamp._mxnet.dtypes import FLOAT32, name_of
 from mxamp._util.files import PathLike, atomic_path
+from mxamp._util.messages import brief
 from mxamp.casting.exclusion import Excluded
 from mxamp.checkpoint.files import read_model
 from mxamp.checkpoint.model import Model, Pooling, Reading, checked_reading
@@ -38,8 +39,8 @@ from mxamp.tools.preparation import (
     source_of,
 )
 from mxamp.tools.progress import progress_bar
-from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, normalise_data
-from mxamp.verify.samples import prepare_samples
+from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, for_block, normalise_data
+from mxamp.verify.samples import prepare_samples, with_integer_inputs
 
 
 def export_onnx(
@@ -58,6 +59,8 @@ def export_onnx(
     until: str | Iterable[str] = (),
     inference: bool = True,
     pooling: Pooling | None = None,
+    integer_inputs: bool = False,
+    fixed_size: bool = False,
 ) -> Report:
     """Write a model as an ONNX file and check that in onnxruntime, as `mxamp export` does.
 
@@ -79,6 +82,8 @@ def export_onnx(
         until: Layers at which to cut the graph; they become its outputs.
         inference: Has no effect: a training graph is always exported in its deployed form.
         pooling: "valid" or "full", for the pooling layers of an old graph that state neither.
+        integer_inputs: An input whose samples are integers takes their dtype in the file.
+        fixed_size: Only the batch axis is dynamic, which OpenCV needs for some models.
 
     Returns:
         The report, which is the dict that `--json` prints. A file was written only if its
@@ -115,17 +120,22 @@ def export_onnx(
     if tolerance is None:
         tolerance = 1e-4 if is_float32 else 0.01
     low: LowDtype = "float16" if dtype == "float32" or is_float32 else dtype
-    settings = checked_settings(low, target or "cpu", tolerance, exclude)
+    settings = checked_settings(low, "cpu" if target is None else target, tolerance, exclude)
     reading = checked_reading(until, True, pooling)
     sample_data, path = normalise_data(data, shapes), Path(output)
     written = [path, data_path(path), *([] if report is None else [Path(report)])]
     with progress_bar(progress, 4) as bar:
         bar.step("reading")
+        check_outputs(written, sample_data.files)
+        if isinstance(model, mx.gluon.Block):
+            sample_data = for_block(sample_data, model)
         subject, origin = _read(model, params, sample_data, written, reading)
         subject = _in_float32(subject)
+        subject = with_integer_inputs(subject, sample_data) if integer_inputs else subject
+        subject = subject.unfolded()
         _refuse_obstacles(subject, sample_data)
         with prepared(subject, sample_data, settings, bar) as job:
-            save = _Saver(job, path, tolerance)
+            save = _Saver(job, path, tolerance, fixed_size)
             conversion = Conversion("export", job, settings, bar)
             if is_float32:
                 result = conversion.run_in_float32(origin, save)
@@ -143,7 +153,7 @@ def _is_float32(dtype: object) -> bool:
     with suppress(TypeError):
         name = name_of(dtype)
     if name not in ("float16", "bfloat16", FLOAT32):
-        raise ValueError(f"dtype must be 'float16', 'bfloat16' or 'float32', got {dtype!r}")
+        raise ValueError(f"dtype must be 'float16', 'bfloat16' or 'float32', got {brief(dtype)}")
     return name == FLOAT32
 
 
@@ -156,9 +166,8 @@ def _read(
 ) -> tuple[Model, Origin]:
     if isinstance(model, (str, os.PathLike)):
         paths = locate(model, params)
-        check_outputs(outputs, [*paths, *data.files])
+        check_outputs(outputs, paths)
         return read_model(*paths, reading), Origin(source_of(paths), size_of(paths))
-    check_outputs(outputs, data.files)
     subject, _ = read_block(model, data.input_count, data.example, label_names_of(model))
     subject = subject.read_as(reading)
     size = sum(to_numpy(array).nbytes for array in subject.params.values())
@@ -179,7 +188,8 @@ def _in_float32(model: Model) -> Model:
 def _refuse_obstacles(model: Model, data: SampleData) -> None:
     """Before anything runs, and with or without samples, though those may show further ones."""
     from mxamp.export.checking import axes_of
-    from mxamp.export.translation import Translation, obstacles, refusal
+    from mxamp.export.obstacles import obstacles, refusal
+    from mxamp.export.translation import Translation
 
     with shape_mode(model.numpy_shapes):
         if problems := obstacles(model.graph):
@@ -192,19 +202,29 @@ def _refuse_obstacles(model: Model, data: SampleData) -> None:
 
 
 class _Saver:
-    def __init__(self, job: Job, path: Path, tolerance: float) -> None:
-        self._job, self._path, self._tolerance = job, path, tolerance
+    def __init__(self, job: Job, path: Path, tolerance: float, fixed_size: bool) -> None:
+        self._job, self._path, self._tolerance, self._fixed_size = job, path, tolerance, fixed_size
         self.facts: OnnxFacts | None = None
         self.notes: list[str] = []
 
     def __call__(self, graph: Graph, params: Mapping[str, NDArray]) -> Saved:
+        try:
+            return self._save(graph, params)
+        except OSError as error:  # it names a scratch file, which means nothing to the user
+            if error.errno is None:
+                raise
+            raise OSError(error.errno, error.strerror, os.fspath(self._path)) from None
+
+    def _save(self, graph: Graph, params: Mapping[str, NDArray]) -> Saved:
         from mxamp.export.checking import Exporter
 
         exporter = Exporter(graph, params, self._job.samples, self._tolerance)
         # In a folder, since a model holds the name of the file with its weights.
         beside = Path(os.path.realpath(self._path)).parent
         with tempfile.TemporaryDirectory(prefix=".mxamp-", dir=beside) as folder:
-            checked = exporter.write(Path(folder, self._path.name), self._job.comparison)
+            checked = exporter.write(
+                Path(folder, self._path.name), self._job.comparison, self._fixed_size
+            )
             self.notes = checked.notes
             self.facts = {
                 "opset": OPSET,
@@ -214,6 +234,7 @@ class _Saver:
                     {"axis": axis.name, "extent": axis.other, "error": error, "passed": passed}
                     for axis, error, passed in checked.trials
                 ],
+                "draws": checked.draws,
             }
             if not checked.passed:
                 return Saved(checked.outputs)

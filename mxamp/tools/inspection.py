@@ -19,6 +19,7 @@ from mxamp.checkpoint.parameters import parameter_names
 from mxamp.checkpoint.params_file import read_params
 from mxamp.checkpoint.paths import NoParameterFile, locate
 from mxamp.checkpoint.symbol_file import UnknownOperators, read_graph
+from mxamp.checkpoint.unfolding import unfolded
 from mxamp.convert.casts import without_added_casts
 from mxamp.graph.ir import Graph
 from mxamp.graph.running import shape_mode
@@ -113,10 +114,10 @@ def _for_convert(graph: Graph, weights: Collection[str], sizes: Collection[str])
 
 
 def _for_export(graph: Graph, weights: Collection[str], sizes: Collection[str]) -> list[str]:
-    from mxamp.export.translation import obstacles, refusal  # only here: it loads the translators
+    from mxamp.export.obstacles import obstacles, refusal  # only here: it loads the translators
 
     try:
-        graph = without_added_casts(for_inference(graph, weights)[0])
+        graph = unfolded(without_added_casts(for_inference(graph, weights)[0]))
     except ValueError as error:
         return [str(error)]
     problems = obstacles(graph)

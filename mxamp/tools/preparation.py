@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mxamp._mxnet import LowDtype
 from mxamp._mxnet.dtypes import low_dtype
-from mxamp._util.messages import some
+from mxamp._util.messages import brief, some
 from mxamp.casting.exclusion import Excluded
 from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.model import Model
@@ -46,11 +46,11 @@ def checked_settings(
     dtype: LowDtype, target: Target | None, tolerance: float, exclude: Excluded
 ) -> Settings:
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
-        raise TypeError(f"the tolerance must be a number, got {tolerance!r}")
+        raise TypeError(f"the tolerance must be a number, got {brief(tolerance)}")
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"the tolerance must be finite and not negative, got {tolerance!r}")
-    if target not in (None, "gpu", "cpu"):
-        raise ValueError(f"the target must be 'gpu' or 'cpu', got {target!r}")
+    if target is not None and not (isinstance(target, str) and target in ("gpu", "cpu")):
+        raise ValueError(f"the target must be 'gpu' or 'cpu', got {brief(target)}")
     name = low_dtype(dtype)
     if name == "bfloat16" and target == "gpu":
         raise ValueError(

@@ -18,6 +18,7 @@ from mxamp.graph.running import Program, from_numpy, shapes_of, to_numpy
 from mxamp.verify import selections
 from mxamp.verify.distances import Pair, changed_pick_error, relative_l2, worst_sample_error
 from mxamp.verify.measuring import run_once
+from mxamp.verify.repeatable import draws_in_control_flow, repeatable
 from mxamp.verify.samples import Samples
 
 import numpy
@@ -42,6 +43,7 @@ class OutputResult(TypedDict):
     top1_agreement: float | None
     selected_by: list[str]
     selection_agreement: float | None
+    is_random: bool  # then the errors are those with the original's draws
 
 
 class Comparison:
@@ -53,7 +55,8 @@ class Comparison:
         self._inputs = model.inputs
         self._heads = model.graph.heads
         self._names = model.graph.to_symbol().list_outputs()
-        graph, self._cuts = selections.cut(model.inference_graph, detach=False)
+        original = without_loss_layers(model.as_saved) if model.as_saved else model.inference_graph
+        graph, self._cuts = selections.cut(original, detach=False)
         # Token ids are read where they are looked up, since a graph may slice or shift its input.
         lookups = [node for node in graph.nodes if node.op in _TABLE_SIZES]
         self._lookups = dict(enumerate(lookups, len(graph.heads)))
@@ -68,7 +71,21 @@ class Comparison:
                     f"the original model's output {name!r} is NaN or infinite on this data, "
                     "so there is nothing to compare with; check the weights and the preprocessing"
                 )
-        self._cuts_before = [self._upstream(head) for head in model.inference_graph.heads]
+        self._steadied = draws_in_control_flow(original)
+        upstream = [self._upstream(head) for head in original.heads]
+        self._cuts_before = [[x for x in self._cuts if x.node in nodes] for nodes in upstream]
+        self._is_random = [
+            any(each.is_draw for each in cuts) or not nodes.isdisjoint(self._steadied)
+            for cuts, nodes in zip(self._cuts_before, upstream)
+        ]
+
+    def draws(self) -> list[tuple[Node, list[numpy.ndarray]]]:
+        """The first random operator of each kind, and its inputs in the original's first batch."""
+        kinds: dict[str, tuple[Node, list[numpy.ndarray]]] = {}
+        for node, places, *_ in (each for each in self._cuts if each.is_draw):
+            inputs = [self._original[0][place] for place in places]
+            kinds.setdefault(repr((node.op, node.attrs, [x.shape for x in inputs])), (node, inputs))
+        return list(kinds.values())
 
     def worst_error(self, graph: Graph, params: Mapping[str, NDArray]) -> float:
         return max(self._errors(self._run_on_choices(graph, params)))
@@ -85,31 +102,37 @@ class Comparison:
         There the selections are not MXNet's own, so each is repeated here on the same input.
         """
         free = whole(self._batches)
-        guided = probe(self._with_choices()) if self._cuts else free
+        guided = probe(self._with_choices()) if self._cuts or self._steadied else free
         results = self._results(guided, free)
-        faults = {each.node: selections.fault(each, guided, tolerance) for each in self._cuts}
+        picking = (each for each in self._cuts if not each.is_draw)
+        faults = {each.node: selections.fault(each, guided, tolerance) for each in picking}
         for number, (result, cuts) in enumerate(zip(results, self._cuts_before)):
-            errors = [faults[each.node] for each in cuts] or [self._output_error(free, number)]
-            if any(a[number].shape != b[number].shape for a, b in zip(self._original, free)):
+            errors = [faults.get(each.node, 0.0) for each in cuts]
+            if not cuts and not result["is_random"]:
+                errors.append(self._output_error(free, number))
+            if any(not _is_same_kind(*pair) for pair in self._pairs(free, number)):
                 errors.append(math.inf)
-            result["error"] = max(result["error"], *errors)
+            result["error"] = max([result["error"], *errors])
         return results
 
     def _results(self, guided: Runs, free: Runs) -> list[OutputResult]:
-        return [
-            {
-                "name": name,
-                "shape": list(self._original[0][number].shape),
-                "error": error,
-                "relative_l2": relative_l2(self._pairs(free, number)),
-                "top1_agreement": None if cuts else self._top1(free, number),
-                "selected_by": [each.node.name for each in cuts],
-                "selection_agreement": self._agreement(guided, cuts),
-            }
-            for number, (name, error, cuts) in enumerate(
-                zip(self._names, self._errors(guided), self._cuts_before)
+        results: list[OutputResult] = []
+        for number, error in enumerate(self._errors(guided)):
+            picking = [each for each in self._cuts_before[number] if not each.is_draw]
+            runs = guided if self._is_random[number] else free
+            results.append(
+                {
+                    "name": self._names[number],
+                    "shape": list(self._original[0][number].shape),
+                    "error": error,
+                    "relative_l2": relative_l2(self._pairs(runs, number)),
+                    "top1_agreement": None if picking else self._top1(runs, number),
+                    "selected_by": [each.node.name for each in picking],
+                    "selection_agreement": self._agreement(guided, picking),
+                    "is_random": self._is_random[number],
+                }
             )
-        ]
+        return results
 
     def lack_of_evidence(self) -> str | None:
         """Why agreement on these samples proves nothing, if that is so."""
@@ -136,7 +159,11 @@ class Comparison:
             for each in outputs
             if (share := each["selection_agreement"]) is not None and share < _LOW_AGREEMENT
         ]
-        return constant + disagreeing + self._token_notes()
+        steadied = [
+            f"The draws inside {some(node.name for node in self._steadied)} were not compared: in "
+            "the check, each gave the sum of its parameters."
+        ] * bool(self._steadied)
+        return constant + disagreeing + steadied + self._token_notes()
 
     def _token_notes(self) -> list[str]:
         """MXNet clips or truncates a bad id in silence, so both models agree on nonsense."""
@@ -172,7 +199,7 @@ class Comparison:
         draws = has_draws(graph, self._training)
         runs = []
         try:
-            program = Program(emulated(graph, params, shapes_of(batches[0])))
+            program = Program(repeatable(emulated(graph, params, shapes_of(batches[0]))))
             for number, batch in enumerate(batches):
                 if draws:  # both models must draw the same numbers
                     mx.random.seed(number)
@@ -181,9 +208,8 @@ class Comparison:
             raise AmpError(f"MXNet cannot run the {which} model: {mxnet_cause(error)}") from error
         return runs
 
-    def _upstream(self, head: Entry) -> list[selections.Cut]:
-        nodes = set(Graph([head]).nodes) if self._cuts else set()
-        return [each for each in self._cuts if each.node in nodes]
+    def _upstream(self, head: Entry) -> set[Node]:
+        return set(Graph([head]).nodes) if self._cuts or self._steadied else set()
 
     def _errors(self, runs: Runs) -> list[float]:
         before = {each.node: self._error_before(runs, each) for each in self._cuts}
@@ -261,6 +287,12 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
     else:
         axis = None
     return axis if axis is not None and shape[axis] > 1 else None
+
+
+def _is_same_kind(original: numpy.ndarray, other: numpy.ndarray) -> bool:
+    """All that can be asked of a run that made its own choices and draws."""
+    is_finite = numpy.isfinite(other).all() or not numpy.isfinite(original).all()
+    return original.shape == other.shape and bool(is_finite)
 
 
 def _is_constant(values: numpy.ndarray) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Union, cast
 
-from mxamp._mxnet import mx
+from mxamp._mxnet import Block, mx
+from mxamp._mxnet.containers import default_input_names
 from mxamp._util.files import PathLike
 from mxamp.checkpoint import file_kinds
 from mxamp.checkpoint.tracing import AnyArray
@@ -54,6 +56,28 @@ def normalise_data(data: DataArgument, shapes: ShapesArgument) -> SampleData:
         len(inputs),
         arrays if len(arrays) == len(inputs) else None,
     )
+
+
+def for_block(data: SampleData, block: Block) -> SampleData:
+    """Read the files now: a block needs arrays to learn its shapes, and to count its inputs."""
+    if not data.files or isinstance(block, mx.gluon.SymbolBlock):  # which knows its inputs
+        return data
+    found = [
+        (source.name or key or None, values)
+        for source in data.sources
+        for arrays in [arrays_of(source)[0]]
+        for key, values in arrays.items()
+        if source.name in (None, key) or source.name not in arrays
+    ]
+    first: dict[str | None, numpy.ndarray] = {}
+    for name, values in found:
+        first.setdefault(name, values)
+    names = default_input_names(sum(bool(re.fullmatch(r"data\d*", key or "")) for key in first))
+    if names and set(names) <= set(first):
+        return data._replace(input_count=len(names), example=[first[name] for name in names])
+    # As a list of arrays does, these stand for the block's inputs in their order.
+    sources = [Source(None, values, (i, len(found))) for i, (_, values) in enumerate(found)]
+    return SampleData(sources, data.shapes, len(found), [values for _, values in found])
 
 
 def arrays_of(source: Source) -> tuple[dict[str, numpy.ndarray], str]:

@@ -16,6 +16,7 @@ from mxamp.graph.running import Program, shapes_of, to_numpy
 from mxamp.graph.shapes import Shapes, infer_shapes
 from mxamp.numerics.ranges import Range
 from mxamp.verify.measuring import run_once
+from mxamp.verify.repeatable import repeatable
 from mxamp.verify.samples import Samples
 
 _VALUES_AT_ONCE = 2**26  # activations held in memory by one run
@@ -45,7 +46,7 @@ def measure_ranges(
     wide = converter.storage.wide_arrays()
     for entries in _groups(graph, list(seen), shapes_of(samples.batches[0])):
         part = Graph(entries, graph.attrs)
-        program = Program(part)
+        program = Program(repeatable(part))
         for batch in samples.batches:
             for entry, values in zip(entries, run_once(program, part, {**wide, **batch}, training)):
                 seen[entry].add(values)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mxamp._mxnet import NDArray
-from mxamp._util.messages import some, suggestion
+from mxamp._util.messages import brief, some, suggestion
 from mxamp.casting import table
 from mxamp.checkpoint.model import Model
 from mxamp.checkpoint.upgrade import pooling_doubt
-from mxamp.graph.ir import Node
+from mxamp.graph.ir import Entry, Node, typed_variable
+from mxamp.graph.rewrite import rewritten
 from mxamp.graph.running import shapes_of
 from mxamp.graph.shapes import Shapes
 from mxamp.verify.batching import batch_on_cpu, sample_dtype, split_into_batches
@@ -22,6 +23,7 @@ import numpy
 
 _MAX_RANDOM_VALUES = 2**28
 _RANDOM_BATCH_SEED = 0
+_INTEGERS = ("uint8", "int8", "int32", "int64")  # that MXNet has
 
 
 class Samples(NamedTuple):
@@ -76,6 +78,30 @@ def prepare_samples(model: Model, data: SampleData, split: bool = True) -> Sampl
         note = f"An output reads {some(zeroed)}, which got zeros; --data NAME=FILE gives values."
         model = replace(model, notes=(*model.notes, note))
     return Samples(model, batches, count, random)
+
+
+def with_integer_inputs(model: Model, data: SampleData) -> Model:
+    """Each input whose samples are integers takes their dtype, and is cast to the graph's own."""
+    given: dict[str, list[numpy.dtype]] = {}
+    for name, values, _ in _arrays(_with_zero_states(model, data), data.sources):
+        given.setdefault(name, []).append(values.dtype)
+    common = {name: numpy.result_type(*dtypes) for name, dtypes in given.items()}
+    dtypes = {
+        name: dtype.name if dtype.name in _INTEGERS else "int64"
+        for name, dtype in common.items()
+        if dtype.kind in "iu" and name in model.inputs
+    }
+
+    def cast(_: Entry, node: Node) -> Entry | None:
+        if not node.is_variable or node.name not in dtypes:
+            return None
+        attrs, variable = (
+            {"dtype": model.input_dtypes[node.name]},
+            typed_variable(node, dtypes[node.name]),
+        )
+        return Entry(Node("Cast", f"{node.name}_cast", attrs, [Entry(variable)]))
+
+    return replace(model, graph=rewritten(model.graph, cast))
 
 
 def _with_zero_states(model: Model, data: SampleData) -> Model:
@@ -158,7 +184,7 @@ def _named_shapes(model: Model, shapes: Mapping[str | None, Sequence[int]]) -> S
             raise _unknown_input(model, name)
         is_valid = isinstance(shape, Sequence) and len(shape) > 0
         if not (is_valid and all(isinstance(n, (int, numpy.integer)) and n > 0 for n in shape)):
-            raise ValueError(f"a shape is a list of positive whole numbers, got {shape!r}")
+            raise ValueError(f"a shape is a list of positive whole numbers, got {brief(shape)}")
         if math.prod(map(int, shape)) > _MAX_RANDOM_VALUES:
             raise ValueError(
                 f"the shape {shape} is past the limit of {_MAX_RANDOM_VALUES:,} values"

@@ -2,7 +2,8 @@
 
 Two boxes whose scores differ in the fourth digit change places, and the distance is large though
 nothing is wrong. So the graph is cut at each such operator: what goes into it is compared, and
-what comes after it is run on the original model's choice, and compared too.
+what comes after it is run on the original model's choice, and compared too. A random
+operator is cut out in the same way.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from mxamp.checkpoint.upgrade import current_version
 from mxamp.convert.selecting import DETECTORS, PROPOSERS, selecting_nodes
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
+from mxamp.graph.randomness import is_random
 from mxamp.graph.rewrite import rewritten
 from mxamp.graph.running import Program, from_numpy, to_numpy
 from mxamp.verify.distances import worst_sample_error
@@ -33,6 +35,10 @@ class Cut(NamedTuple):
     entries: dict[str, Entry]  # the same variables, and the outputs that they stand for
 
     @property
+    def is_draw(self) -> bool:
+        return is_random(self.node.op, self.node.attrs)
+
+    @property
     def picks(self) -> int | None:
         """The position of the output that says what was chosen, if the graph uses it."""
         wanted = int(self.node.attrs.get("ret_typ") == "both")  # values, then indices
@@ -44,7 +50,7 @@ def cut(graph: Graph, detach: bool) -> tuple[Graph, list[Cut]]:
 
     With `detach`, the users of a selection read a variable in its place.
     """
-    nodes = set(selecting_nodes(graph))
+    nodes = {*selecting_nodes(graph), *(x for x in graph.nodes if is_random(x.op, x.attrs))}
     if not nodes:
         return graph, []
     types = graph.infer_types()

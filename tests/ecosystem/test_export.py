@@ -1,11 +1,12 @@
-"""Models of GluonCV and GluonNLP, with random weights, agree in onnxruntime."""
+"""Models of GluonCV and GluonNLP, with random weights, agree in onnxruntime and OpenCV."""
 
 import mxamp
 
 import mxnet as mx
 import numpy as np
+import onnx
 import pytest
-from checkpoint.cases import as_numpy, normal
+from checkpoint.cases import SHARED, as_numpy, normal, shared_models
 from export.onnx_runs import run_onnx, worst_error
 
 pytestmark = pytest.mark.ecosystem
@@ -48,6 +49,91 @@ def test_a_detector(name, batch, options, tmp_path, monkeypatch):
     _, scores, _ = run_onnx(tmp_path / "model.onnx", images)
     assert scores.shape == expected.shape and expected.max() > 0
     np.testing.assert_allclose(scores.max(1), expected.max(1), rtol=0.01)
+
+
+def test_mask_rcnn_with_a_feature_pyramid(tmp_path, monkeypatch):
+    monkeypatch.setattr(np, "float", float, raising=False)
+    images = normal(1, 3, 128, 128)
+    settings = {"rcnn_max_dets": 20, "rpn_test_pre_nms": 300, "rpn_test_post_nms": 50}
+    net = vision_model("mask_rcnn_fpn_resnet18_v1b_coco", images, **settings)
+    for options in OPTIONS[:2]:
+        report = exported(net, tmp_path / "model.onnx", images, options)
+        _, scores, _, masks = run_onnx(tmp_path / "model.onnx", images)
+        assert len(report["outputs"]) == 4 and scores.max() > 0 and np.isfinite(masks).all()
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_a_deformable_centernet(options, tmp_path):
+    images = normal(2, 3, 128, 128)
+    net = vision_model("center_net_resnet18_v1b_dcnv2_voc", images)
+    offsets = net.collect_params(".*offset_weight").values()
+    for param in offsets:  # they start as zeros, which would leave the taps where they are
+        param.set_data(mx.nd.random.normal(scale=0.01, shape=param.shape))
+    exported(net, tmp_path / "model.onnx", images, options)
+    _, expected, _ = as_numpy(net(mx.nd.array(images[:1])))
+    _, scores, _ = run_onnx(tmp_path / "model.onnx", images[:1])
+    assert offsets and worst_error([scores], [expected]) < 0.01
+
+
+def in_opencv(path, images):
+    import cv2
+
+    net = cv2.dnn.readNetFromONNX(str(path))
+    net.setInput(images)
+    return list(net.forward([each.name for each in onnx.load(path).graph.output]))
+
+
+@pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18_v2",
+        "mobilenetv2_0.25",
+        "mobilenetv3_small",
+        "squeezenet1.1",
+        "se_resnet18_v1",
+        "shufflenet_v2",
+    ],
+)
+def test_a_classifier_runs_in_opencv(name, options, tmp_path):
+    from gluoncv import model_zoo
+
+    net, images = model_zoo.get_model(name), normal(2, 3, 224, 224)
+    net.initialize(mx.init.Xavier(magnitude=4), force_reinit=True)
+    # OpenCV cannot follow these two through a picture of unknown size.
+    fixed_size = name in ("se_resnet18_v1", "shufflenet_v2")
+    exported(net, tmp_path / "model.onnx", images[:1], {**options, "fixed_size": fixed_size})
+    for x in (images[:1], images):
+        assert (
+            worst_error(in_opencv(tmp_path / "model.onnx", x), as_numpy(net(mx.nd.array(x)))) < 0.01
+        )
+
+
+@pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
+@pytest.mark.parametrize("entry", shared_models(with_weights=True))
+def test_a_public_checkpoint_runs_in_opencv(entry, options, tmp_path):
+    path, images = tmp_path / "model.onnx", np.load(SHARED / entry["sample"])
+    report = mxamp.export_onnx(
+        SHARED / entry["symbol"], SHARED / entry["params"], path, data=images, **options
+    )
+    assert report["passed"], report["verdict"]
+    assert worst_error(in_opencv(path, images), run_onnx(path, images)) < 1e-3
+
+
+@pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
+def test_a_face_model_with_prelu_and_upsampling_runs_in_opencv(options, tmp_path):
+    nn = mx.gluon.nn
+    net, images = nn.HybridSequential(), normal(2, 3, 24, 24)
+    net.add(nn.Conv2D(32, 3, 2, 1), nn.BatchNorm(), nn.PReLU(in_channels=32))
+    net.add(nn.HybridLambda(lambda F, x: F.UpSampling(x, scale=2, sample_type="nearest")))
+    net.add(nn.Conv2D(32, 3, 2, groups=32), nn.PReLU(in_channels=32), nn.Dense(64))
+    net.add(nn.HybridLambda(lambda F, x: F.L2Normalization(x)))
+    net.initialize(mx.init.Xavier())
+    exported(net, tmp_path / "model.onnx", images, options)
+    assert (
+        worst_error(in_opencv(tmp_path / "model.onnx", images), as_numpy(net(mx.nd.array(images))))
+        < 0.01
+    )
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

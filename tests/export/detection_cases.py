@@ -95,5 +95,5 @@ def regions(r, op):
         attrs.update(sample_ratio=r.maybe(1, 2), position_sensitive=r.flag(), aligned=r.flag())
         channels *= size[0] * size[1] if attrs["position_sensitive"] else 1
     boxes = corners(r, count, scale=10 / attrs["spatial_scale"])
-    rois = np.concatenate([r.whole(-(op == "ROIPooling"), 1, count, 1), boxes], axis=1)
+    rois = np.concatenate([r.whole(-1, 1, count, 1), boxes], axis=1)
     return [r.normal(2, channels, 9, 10), rois], attrs

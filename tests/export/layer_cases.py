@@ -129,15 +129,10 @@ def activation(r, op):
 
 @case("LeakyReLU")
 def leaky_relu(r, op):
-    kind, shape = r.maybe("leaky", "prelu", "prelu", "elu", "selu", "gelu"), r.shape(2)
+    kind, shape = r.maybe("leaky", "prelu", "prelu", "elu", "selu", "gelu", "rrelu"), r.shape(2)
     slopes = [r.weight(shape[1])] if kind == "prelu" else []
     attrs = {"slope": r.maybe(0.1), "lower_bound": r.maybe(0.2), "upper_bound": r.maybe(0.5)}
     return [r.normal(*shape), *slopes], {"act_type": kind, **attrs}
-
-
-@case("Dropout")
-def dropout(r, op):
-    return [r.normal(3, 4)], {"p": r.maybe(0.2), "mode": r.maybe("training"), "axes": r.maybe((1,))}
 
 
 @case("Embedding _contrib_SparseEmbedding")
@@ -243,7 +238,10 @@ def rnn(r, op):
     projection = size * (attrs["projection_size"] or 0)
     count = sum(directions * (gates * size * (each + out + 2) + projection) for each in widths)
     states = [r.normal(len(widths) * directions, batch, n) for n in (out, size)]
-    return [r.normal(steps, batch, width), r.weight(count) / 2, *states[: 1 + (gates == 4)]], attrs
+    operands = [r.normal(steps, batch, width), r.weight(count) / 2, *states[: 1 + (gates == 4)]]
+    attrs["use_sequence_length"] = None if attrs["projection_size"] else r.flag()
+    lengths = r.whole(1, steps, batch).astype("int32")
+    return operands + [lengths] * bool(attrs["use_sequence_length"]), attrs
 
 
 @case("SequenceMask SequenceLast SequenceReverse")

@@ -1,5 +1,6 @@
 """An exported file in onnxruntime, as its user would run it."""
 
+import mxnet as mx
 import numpy as np
 import onnxruntime
 from support import relative_error
@@ -15,3 +16,13 @@ def run_onnx(path, *inputs):
 def worst_error(found, expected):
     assert [each.shape for each in found] == [each.shape for each in expected]
     return max(relative_error([a], [b]) for a, b in zip(found, expected))
+
+
+class Wrapped(mx.gluon.HybridBlock):
+    def __init__(self, compute, layer):
+        super().__init__()
+        self.compute, self.layer = compute, layer
+        self.initialize(mx.init.Xavier())
+
+    def hybrid_forward(self, F, *inputs):
+        return self.compute(F, self.layer, *inputs)

@@ -15,16 +15,12 @@ import onnx
 import pytest
 from checkpoint import cases, training_graphs
 from checkpoint.cases import SHARED, as_numpy, forward, mlp, normal, random_weights, save
-from export.onnx_runs import run_onnx, worst_error
+from export.onnx_runs import Wrapped, run_onnx, worst_error
 from model_cases import CASES
 from mxnet import sym
 from support import run_python, slow_unless
 
-REFUSED = {
-    *("foreach", "while_loop", "cond", "CustomOp", "boolean_mask", "moments"),
-    *("np-L2Loss", "np-SoftmaxCrossEntropyLoss"),
-    *("np-dot", "np-tensordot", "np-einsum", "np-inner-product"),
-}
+REFUSED = {"CustomOp"}
 # An export gives CTC's prediction in place of the loss.
 NAMES = [name for name, case in CASES.items() if case.traceable and name != "CTCLoss"]
 
@@ -118,7 +114,8 @@ def test_a_weight_that_overflows_stays_float32(target, computed_in, tmp_path):
     name_of = onnx.TensorProto.DataType.Name
     types = {each.name: name_of(each.data_type) for each in graph.initializer}
     assert (types["fc0_weight"], types["fc3_weight"]) == ("FLOAT16", "FLOAT")
-    types = {each.name: name_of(each.type.tensor_type.elem_type) for each in graph.value_info}
+    values = [*graph.value_info, *graph.output]
+    types = {each.name: name_of(each.type.tensor_type.elem_type) for each in values}
     products = [types[node.output[0]] for node in graph.node if node.op_type == "Gemm"]
     assert products == [computed_in] * 3 + ["FLOAT"]
 
@@ -145,16 +142,6 @@ def test_an_unrolled_cell_starts_from_zeros_at_any_batch_size(options, tmp_path)
     x, zeros = normal(7, 3, 5), np.zeros((7, 6), "float32")
     expected = forward(net, weights, data=x, init_h=zeros, init_c=zeros)
     assert worst_error(run_onnx("model.onnx", x), expected) < 0.01
-
-
-class Wrapped(mx.gluon.HybridBlock):
-    def __init__(self, compute, layer):
-        super().__init__()
-        self.compute, self.layer = compute, layer
-        self.initialize(mx.init.Xavier())
-
-    def hybrid_forward(self, F, *inputs):
-        return self.compute(F, self.layer, *inputs)
 
 
 @pytest.mark.parametrize("form", [list, lambda x: {f"data{i}": y for i, y in enumerate(x)}])
@@ -195,13 +182,22 @@ def test_the_picks_of_topk_are_its_indices():
 
 
 def test_the_advised_cut_gives_all_that_the_obstacle_reads(tmp_path):
-    trunk, weights = mlp(1)
+    trunk, weights = mlp(1, 8)
     halves = sym.split(trunk, 2, name="halves")
-    save(tmp_path, sym.khatri_rao(halves[0], halves[1], sym.relu(halves[0], name="relu")), weights)
+    save(
+        tmp_path,
+        sym.Group(
+            [
+                sym.linalg.trsm(halves[0], halves[1]),
+                sym.linalg.inverse(sym.relu(halves[0], name="relu")),
+            ]
+        ),
+        weights,
+    )
     with pytest.raises(ValueError) as refusal:
-        export_onnx("model", output="model.onnx", shapes=(4, 32))
+        export_onnx("model", output="model.onnx", shapes=(4, 8))
     until = re.findall(r"--until (\S+)", str(refusal.value))
-    report = export_onnx("model", output="model.onnx", shapes=(4, 32), until=until)
+    report = export_onnx("model", output="model.onnx", shapes=(4, 8), until=until)
     names = [each["name"] for each in report["outputs"]]
     assert names == ["halves_output0", "halves_output1", "relu_output"]
 
@@ -223,13 +219,13 @@ def test_a_block_can_be_excluded():
 
 def test_all_obstacles_are_listed_with_the_layer_to_cut_at(tmp_path, capfd):
     trunk, weights = mlp(2)
-    odd = sym.Group([sym.gammaln(trunk, name="odd"), sym.erfinv(trunk, name="odder")])
+    odd = sym.Group([sym.contrib.fft(trunk, name="odd"), sym.contrib.getnnz(trunk, name="odder")])
     save(tmp_path, odd, weights)
     words = ["export", "model", "-o", "model.onnx", "--shape", "data=4,32"]
     before = left_in(tmp_path)
     assert main(words) == 2 and left_in(tmp_path) == before
     (line,) = capfd.readouterr().err.splitlines()
-    assert all(word in line for word in ("gammaln", "erfinv", "odder", "--until fc1"))
+    assert all(word in line for word in ("fft", "only on a GPU", "getnnz", "odder", "--until fc1"))
     assert main([*words, "--until", "fc1", "--json", "--report", "page.html"]) == 0
     report = json.loads(capfd.readouterr().out)
     assert (

@@ -41,8 +41,8 @@ def test_what_stands_in_the_way(tmp_path, inspect):
     assert not inspect(*files, "--inference")[1]["convert_obstacles"]
 
     trunk, weights = mlp(2)
-    text, found = inspect(*save(tmp_path, sym.gammaln(trunk), weights)[:2])
-    assert "gammaln" in found["export_obstacles"][0] in text and not found["convert_obstacles"]
+    text, found = inspect(*save(tmp_path, sym.contrib.fft(trunk), weights)[:2])
+    assert "fft" in found["export_obstacles"][0] in text and not found["convert_obstacles"]
 
 
 @pytest.mark.parametrize("entry", cases.shared_models(with_weights=False))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from mxamp.export.operation import Operation, Unsupported
+import itertools
+import math
+
+from mxamp.export.operation import END, Operation, Unsupported
 from mxamp.export.registry import translates
+
+import numpy
 
 _CHANNELS_FIRST = (None, "NCW", "NCHW", "NCDHW")
 
 
-def _geometry(op: Operation) -> dict[str, list[int]]:
+def window(op: Operation) -> dict[str, list[int]]:
     op.without_effect("num_filter", "no_bias", "layout")  # the inputs show the first two
     kernel = op.integers("kernel")
     return {
@@ -21,12 +26,12 @@ def _geometry(op: Operation) -> dict[str, list[int]]:
 
 @translates("Convolution", "Convolution_v1", layout=_CHANNELS_FIRST)
 def convolution(op: Operation) -> str:
-    return op("Conv", *op.inputs, group=op.integer("num_group"), **_geometry(op))
+    return op("Conv", *op.inputs, group=op.integer("num_group"), **window(op))
 
 
 @translates("Deconvolution", layout=_CHANNELS_FIRST)
 def deconvolution(op: Operation) -> str:
-    geometry = _geometry(op)
+    geometry = window(op)
     kernel, strides = geometry["kernel_shape"], geometry["strides"]
     extra = op.integers("adj") or [0] * len(kernel)
     if any(target := op.integers("target_shape")):  # it overrides `pad` and `adj`
@@ -56,7 +61,11 @@ def upsampling(op: Operation) -> str:
             strides=[scale] * 2,
             pads=[scale // 2] * 4,
         )
-    nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    nearest = {
+        "mode": "nearest",
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "floor",
+    }
     maps = [op("Resize", op.x, "", op.typed([1, 1, scale, scale], "float32"), **nearest)]
     for i in range(1, len(op.inputs)):  # each is brought to the size of the first
         size = op.vector(op.extents(0, 2, i), op("Mul", op.extents(2), scale))
@@ -64,6 +73,39 @@ def upsampling(op: Operation) -> str:
     if len(maps) == 1:
         return maps[0]
     return op("Sum", *maps) if combination == "sum" else op("Concat", *maps, axis=1)
+
+
+def _one_hot_kernels(op: Operation, channels: int, kernel: list[int]) -> numpy.ndarray:
+    """For each channel, a filter for each tap that reads just that tap."""
+    return op.typed(numpy.tile(numpy.eye(math.prod(kernel)), (channels, 1))).reshape(-1, 1, *kernel)
+
+
+@translates("im2col")
+def patches(op: Operation) -> str:
+    """A slice for each tap, which starts there and ends where the last patch has that tap."""
+    geometry, count = window(op), op.rank() - 2
+    kernel, pads = geometry["kernel_shape"], geometry["pads"][:count]
+    x, taps = op("Pad", op.x, [0, 0, *pads] * 2), []
+    for tap in itertools.product(*map(range, kernel)):
+        starts = [i * d for i, d in zip(tap, geometry["dilations"])]
+        ends = [(i + 1 - k) * d or END for i, k, d in zip(tap, kernel, geometry["dilations"])]
+        part = op("Slice", x, starts, ends, range(2, op.rank()), geometry["strides"])
+        taps.append(op.reshape(part, 0, 0, -1))
+    return op.reshape(op("Concat", *taps, axis=2), 0, op("Mul", op.extent(1), len(taps)), -1)
+
+
+@translates("col2im")
+def summed_patches(op: Operation) -> str:
+    geometry, size = window(op), op.integers("output_size")
+    kernel, pads = geometry["kernel_shape"], geometry["pads"][: len(size)]
+    spans = zip(size, pads, kernel, geometry["dilations"], geometry["strides"])
+    steps, extra = zip(*(divmod(n + 2 * p - d * (k - 1) - 1, s) for n, p, k, d, s in spans))
+    channels = op.pinned(1) // math.prod(kernel)
+    x = op.reshape(op.x, 0, 0, *(count + 1 for count in steps))
+    geometry["pads"] = [0] * len(geometry["pads"])
+    y = op("ConvTranspose", x, _one_hot_kernels(op, channels, kernel), group=channels, **geometry)
+    y = op("Pad", y, [*[0] * (len(size) + 4), *extra])
+    return op("Slice", y, pads, [p + n for p, n in zip(pads, size)], range(2, len(size) + 2))
 
 
 def _resized_extents(op: Operation) -> str:

@@ -149,11 +149,27 @@ def multibox_detection(op: Operation) -> str:
     return op("Concat", ids, op.part(op("Concat", rows, rest, axis=1), 2, 1), axis=2)
 
 
-def grid(op: Operation) -> str:
-    """The (x, y) of each place in the first input's map, row by row: shape (places, 1, 2)."""
-    axes = (op.count_to(op.extent(axis), axis - 2, 3) for axis in (3, 2))
-    planes = (op("Expand", each, op.vector(op.extents(2, 4), 1)) for each in axes)
-    return op.cast(op.reshape(op("Concat", *planes, axis=2), -1, 1, 2))
+@translates("_contrib_box_iou")
+def box_iou(op: Operation) -> str:
+    """Of each box of the first input with each of the second."""
+    boxes = [op.unsqueezed(op.x, *range(-op.rank(1), -1)), op.inputs[1]]
+    if op.text("format") == "center":
+        boxes = [to_corners(op, *halves(op, each)) for each in boxes]
+
+    def area(low: str, high: str) -> str:
+        return op("ReduceProd", op("Max", op("Sub", high, low), 0.0), axes=[-1], keepdims=0)
+
+    first, second = (halves(op, each) for each in boxes)
+    shared = area(op("Max", first[0], second[0]), op("Min", first[1], second[1]))
+    union = op("Sub", op("Add", area(*first), area(*second)), shared)
+    return op("Where", op("Greater", shared, 0.0), op("Div", shared, union), 0.0)
+
+
+def grid(op: Operation, operand: int = 0, dtype: str | None = None) -> str:
+    """The (x, y) of each place in an input's map, row by row: shape (places, 1, 2)."""
+    axes = (op.count_to(op.extent(axis, operand), axis - 2, 3) for axis in (3, 2))
+    planes = (op("Expand", each, op.vector(op.extents(2, 4, operand), 1)) for each in axes)
+    return op.cast(op.reshape(op("Concat", *planes, axis=2), -1, 1, 2), dtype)
 
 
 @translates("_contrib_MultiBoxPrior")

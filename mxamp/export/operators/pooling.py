@@ -59,8 +59,8 @@ def _windowed(op: Operation, x: str) -> str:
         if is_native:
             return op("AveragePool", values, pads=start + end, count_include_pad=1, **window)
         # The product keeps onnxruntime from merging the padding in, and then refusing it.
-        values = op("Mul", padded(values, start, end, 0.0), 2.0)
-        return op("Mul", op("AveragePool", values, **window), 0.5)
+        values = op("Mul", padded(values, start, end, 0.0), 0.5)
+        return op("Mul", op("AveragePool", values, **window), 2.0)
 
     if op.node.op == "Pooling_v1":  # it pads with zeros, and every window counts as whole
         if kind == "avg":
@@ -91,14 +91,14 @@ def adaptive_pooling(op: Operation) -> str:
     if height == width == 1:
         return op("GlobalAveragePool", op.x)
 
-    def weights(axis: int, bins: int) -> str:
-        """Row i averages from floor(i * n / bins) to ceil((i + 1) * n / bins)."""
-        extent, numbers = op.extent(axis), numpy.arange(bins, dtype=numpy.int64)[:, None]
-        start = op("Div", op("Mul", numbers, extent), bins)
-        end = op("Div", op("Add", op("Mul", numbers + 1, extent), bins - 1), bins)
-        place = op.count_to(extent)
-        is_inside = op("And", op("GreaterOrEqual", place, start), op("Less", place, end))
-        return op("Div", op.cast(is_inside), op.cast(op("Sub", end, start)))
+    def means(x: str, axis: int, bins: int) -> str:
+        """Bin i averages from floor(i * n / bins) to ceil((i + 1) * n / bins)."""
+        parts, extent = [], op.extent(axis)
+        for number in range(bins):
+            start = op("Div", op("Mul", extent, number), bins)
+            end = op("Div", op("Add", op("Mul", extent, number + 1), bins - 1), bins)
+            parts.append(op("ReduceMean", op.part(x, axis, start, end), axes=[axis]))
+        return op("Concat", *parts, axis=axis)
 
-    rows = op("MatMul", op.x, op("Transpose", weights(3, width)))
-    return op("MatMul", weights(2, height), rows)
+    # A product with a matrix of weights would turn one infinity into NaN for all other bins.
+    return means(means(op.x, 2, height), 3, width)

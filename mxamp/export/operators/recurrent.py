@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from mxamp.export.operation import END, Operation
+from mxamp.export.operation import END, Operation, Unsupported
 from mxamp.export.registry import translates
 
 # For each mode: ONNX's operator, and for each of its gates the position among MXNet's.
@@ -22,14 +22,16 @@ _MODES = {
     several_outputs=True,
     lstm_state_clip_min=(None,),
     lstm_state_clip_max=(None,),
-    use_sequence_length=("0",),
 )
 def rnn(op: Operation) -> list[str]:
     """The packed parameters are all weights, then all biases: by layer, direction, and i2h, h2h."""
     op.without_effect("p", "state_outputs", "lstm_state_clip_nan")
     mode, size, layers = str(op.text("mode")), op.integer("state_size"), op.integer("num_layers")
     (kind, gates), directions = _MODES[mode], 1 + op.flag("bidirectional")
+    lengths = op.cast(op.inputs.pop(), "int32") if op.flag("use_sequence_length") else ""
     if op.text("projection_size") is not None:
+        if lengths:
+            raise Unsupported("both a projection and sequence lengths")
         return _projected_lstm(op, size, layers, directions)
     x, packed, *states = op.inputs
     offset = 0
@@ -55,7 +57,7 @@ def rnn(op: Operation) -> list[str]:
     for layer in range(layers):
         tensors = [op("Concat", *each, axis=0) for each in (*zip(*weights[layer]), biases[layer])]
         first = [op.part(s, 0, layer * directions, (layer + 1) * directions) for s in states]
-        y, *last = op.several(1 + len(states), kind, x, *tensors, "", *first, **attrs)
+        y, *last = op.several(1 + len(states), kind, x, *tensors, lengths, *first, **attrs)
         x = op.reshape(op("Transpose", y, perm=[0, 2, 1, 3]), 0, 0, size * directions)
         finals.append(last)
     return [x, *(op("Concat", *each, axis=0) for each in zip(*finals))]
@@ -76,7 +78,7 @@ def _projected_lstm(op: Operation, size: int, layers: int, directions: int) -> l
         i, f, g, o = op.several(4, "Split", gates, axis=1)
         c = op("Add", op("Mul", op("Sigmoid", f), c), op("Mul", op("Sigmoid", i), op("Tanh", g)))
         h = op("MatMul", op("Mul", op("Sigmoid", o), op("Tanh", c)), h2r)
-        return [h, c, op("Identity", h)]
+        return [h, c, h]
 
     widths = [op.pinned(2)] * directions + [out * directions] * (directions * (layers - 1))
     weights = [(take(4 * size, n), take(4 * size, out), take(out, size)) for n in widths]
@@ -90,7 +92,7 @@ def _projected_lstm(op: Operation, size: int, layers: int, directions: int) -> l
                 "Scan",
                 *(op("Gather", each, number) for each in states),
                 op("Add", op("MatMul", x, i2h), bias),
-                body=op.subgraph(3, partial(step, h2h, h2r)),
+                body=op.subgraph([op.dtype] * 3, [op.dtype] * 3, partial(step, h2h, h2r)),
                 num_scan_inputs=1,
                 scan_input_directions=way,
                 scan_output_directions=way,

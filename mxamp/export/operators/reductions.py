@@ -8,7 +8,7 @@ from mxamp.export.registry import translates
 _REDUCTIONS = {name: f"Reduce{name.title()}" for name in ("sum", "mean", "prod", "max", "min")}
 
 
-def _reduced(op: Operation, kind: str, x: str, axes: list[int]) -> str:
+def reduced(op: Operation, kind: str, x: str, axes: list[int]) -> str:
     keeps = int(op.flag("keepdims"))
     if not axes:
         return x
@@ -27,12 +27,31 @@ def _axes(op: Operation) -> list[int]:
 
 @translates(*_REDUCTIONS)
 def reduction(op: Operation) -> str:
-    return _reduced(op, _REDUCTIONS[op.node.op], op.x, _axes(op))
+    if op.dtype in ("int8", "uint8"):
+        op.compute_in("int32")
+    return op.as_output(reduced(op, _REDUCTIONS[op.node.op], op.x, _axes(op)))
+
+
+@translates("nansum", "nanprod")
+def reduction_without_nan(op: Operation) -> str:
+    x = op("Where", op("Equal", op.x, op.x), op.x, float(op.node.op == "nanprod"))
+    return reduced(op, _REDUCTIONS[op.node.op[3:]], x, _axes(op))
+
+
+def variance(op: Operation, axes: list[int]) -> str:
+    deviations = op("Sub", op.x, op("ReduceMean", op.x, axes=axes))
+    return reduced(op, "ReduceMean", op("Mul", deviations, deviations), axes)
+
+
+@translates("moments", several_outputs=True)
+def moments(op: Operation) -> list[str]:
+    axes = sorted(axis % op.rank() for axis in op.integers("axes"))
+    return [reduced(op, "ReduceMean", op.x, axes), variance(op, axes)]
 
 
 @translates("norm", ord=("1", "2"), out_dtype=(None,))
 def norm(op: Operation) -> str:
-    return _reduced(op, f"ReduceL{op.integer('ord')}", op.x, _axes(op))
+    return reduced(op, f"ReduceL{op.integer('ord')}", op.x, _axes(op))
 
 
 @translates("argmax", "argmin")
@@ -41,6 +60,11 @@ def arg_extreme(op: Operation) -> str:
     if op.text("axis") is None:
         raise Unsupported("no axis")  # MXNet 1.9 cannot run that either
     return op.cast(op(kind, op.x, axis=op.axis(), keepdims=int(keeps or op.rank() == 1)))
+
+
+@translates("argmax_channel")
+def argmax_channel(op: Operation) -> str:
+    return op.cast(op("ArgMax", op.x, axis=1, keepdims=0))
 
 
 @translates("topk", "sort", "argsort", several_outputs=True)

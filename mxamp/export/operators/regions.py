@@ -54,8 +54,27 @@ def _scored_boxes(op: Operation) -> tuple[str, str]:
 
 @translates("_contrib_Proposal", several_outputs=True)
 def proposal(op: Operation) -> list[str]:
-    op.without_effect("output_score")
     op.pinned(0)  # MXNet takes one picture at a time
+    return _proposals(op)
+
+
+@translates("_contrib_MultiProposal", several_outputs=True)
+def proposals_of_a_batch(op: Operation) -> list[str]:
+    numbers = op.cast(op.count_to(op.extent(0)))
+
+    def of_one_picture(number: str, *inputs: str) -> list[str]:
+        op.inputs = [op.unsqueezed(x, 0) for x in inputs]
+        regions, scores = _proposals(op)
+        return [op("Add", regions, op("Mul", number, op.typed([1, 0, 0, 0, 0]))), scores]
+
+    inputs = [numbers, *op.inputs]
+    body = op.subgraph([op.dtype] * 4, [op.dtype] * 2, of_one_picture)
+    regions, scores = op.several(2, "Scan", *inputs, body=body, num_scan_inputs=4)
+    return [op.reshape(regions, -1, 5), op.reshape(scores, -1, 1)]
+
+
+def _proposals(op: Operation) -> list[str]:
+    op.without_effect("output_score")
     boxes, scores = _scored_boxes(op)
     limit, wanted = op.integer("rpn_pre_nms_top_n"), op.integer("rpn_post_nms_top_n")
     count = op("Min", op("Shape", scores), [limit if limit > 0 else 2**31 - 1])

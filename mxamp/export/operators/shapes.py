@@ -11,18 +11,26 @@ def _reshaped_extents(op: Operation, codes: list[int], is_reversed: bool) -> lis
     if is_reversed:
         codes, sources = codes[::-1], sources[::-1]
     codes, parts = list(codes), list[Extent]()
+
+    def copy(axis: int) -> None:
+        """An axis that stays in its place is 0 in ONNX too, and needs no node."""
+        parts.append(0 if axis == len(parts) and not is_reversed else op.extent(axis))
+
     while codes:
         code = codes.pop(0)
         if code == -2:
-            parts += map(op.extent, sources)
+            for axis in sources:
+                copy(axis)
             sources = []
         elif code == -3:
             parts.append(op("Mul", op.extent(sources.pop(0)), op.extent(sources.pop(0))))
         elif code == -4:
             whole, (a, b), codes = op.extent(sources.pop(0)), codes[:2], codes[2:]
             parts += [op("Div", whole, b) if a < 0 else a, op("Div", whole, a) if b < 0 else b]
+        elif code == 0:
+            copy(sources.pop(0))
         else:
-            parts.append(code or op.extent(sources[0]))
+            parts.append(code)
             sources = sources[1:]
     return parts[::-1] if is_reversed else parts
 
@@ -46,12 +54,14 @@ def reshape_like(op: Operation) -> str:
         return [each + rank if each < 0 else each for each in given]
 
     (start, end), (first, last) = bounds("lhs", op.rank()), bounds("rhs", op.rank(1))
+    if op.keeps_shape():
+        return op.x
     return op.reshape(op.x, op.extents(0, start), op.extents(first, last, 1), op.extents(end))
 
 
 @translates("Flatten")
 def flatten(op: Operation) -> str:
-    return op("Flatten", op.x)
+    return op.x if op.rank() == 2 else op("Flatten", op.x, axis=1)
 
 
 @translates("expand_dims")
@@ -59,7 +69,7 @@ def expand_dims(op: Operation) -> str:
     return op("Unsqueeze", op.x, [op.integer("axis")])
 
 
-@translates("squeeze")
+@translates("squeeze", "_np_squeeze")
 def squeeze(op: Operation) -> str:
     axes = op.integers("axis") or [i for i in range(op.rank()) if op.pinned_if_one(i)]
     if len(axes) == op.rank():
@@ -90,7 +100,7 @@ def concat(op: Operation) -> str:
     return op("Concat", *op.inputs, axis=op.integer("dim"))
 
 
-@translates("stack")
+@translates("stack", "_npi_stack")
 def stack(op: Operation) -> str:
     op.without_effect("num_args")
     axis = op.integer("axis")
@@ -105,7 +115,10 @@ def _section_start(op: Operation, axis: int, number: int, count: int) -> Extent:
 
 @translates("SliceChannel", "_split_v2", several_outputs=True)
 def split(op: Operation) -> list[str]:
-    axis = op.axis()
+    return split_along(op, op.axis())
+
+
+def split_along(op: Operation, axis: int) -> list[str]:
     count = op.integer("num_outputs" if op.node.op == "SliceChannel" else "sections")
     starts: list[Extent] = [*op.integers("indices")]
     if op.node.op == "SliceChannel":
