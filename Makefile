@@ -54,8 +54,9 @@ clean:
 	.venv-bench/bin/pip install --quiet --editable . $(TORCH)
 	@touch $@
 
-.venv-ecosystem/installed: $(SOURCES) tests/ecosystem/requirements.txt | .venv-ecosystem/bin/python
+.venv-ecosystem/installed: $(SOURCES) $(wildcard tests/ecosystem/*.txt) | .venv-ecosystem/bin/python
 	.venv-ecosystem/bin/pip install --quiet --editable '.[onnx]' -r tests/ecosystem/requirements.txt
+	.venv-ecosystem/bin/pip install --quiet --no-deps -r tests/ecosystem/requirements-no-deps.txt
 	@touch $@
 
 # Horovod's build imports MXNet, which it can only do with an old numpy, and needs older tools.

@@ -11,11 +11,11 @@ _PICKERS = frozenset(DETECTORS + PROPOSERS).union(
     ("argmax", "argmin", "argmax_channel", "argsort", "topk", "_npi_argmax", "_npi_argmin"),
     ("_contrib_bipartite_matching", "_contrib_MultiBoxTarget"),
 )
-_COMPARISONS = ("greater", "greater_equal", "lesser", "lesser_equal")
+_COMPARISONS = ("greater", "greater_equal", "lesser", "lesser_equal", "equal", "not_equal")
 _THRESHOLDS = frozenset(
     pattern.format(name)
-    for name in _COMPARISONS
-    for pattern in ("_{}", "_{}_scalar", "broadcast_{}")
+    for name in (*_COMPARISONS, "less", "less_equal")
+    for pattern in ("_{}", "_{}_scalar", "broadcast_{}", "_npi_{}", "_npi_{}_scalar")
 ).union(("round", "rint", "floor", "ceil", "fix", "trunc"))
 
 

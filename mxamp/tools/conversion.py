@@ -18,6 +18,8 @@ from mxamp.verify.comparison import OutputResult
 from mxamp.verify.layer_ranges import LayerRanges, measure_ranges
 from mxamp.verify.search import Search
 
+_STRICTER_SHARES = (0.5, 0.25)  # of the tolerance, for a second and a third search
+
 
 class Saved(NamedTuple):
     """How the written model compares with the original. One that failed has no files."""
@@ -46,17 +48,18 @@ class Conversion:
 
     def run(self, origin: Origin, save: Save, with_layers: bool) -> Report:
         search, found = self._search()
+        kept, saved = self._attempt(search, found, save)
+        for share in _STRICTER_SHARES:
+            # Another runtime rounds differently, and can miss what the emulation only just met.
+            error = max(each["error"] for each in saved.outputs)
+            if not (found and self._tolerance < error <= self._tolerance / share):
+                break
+            stricter = Search(
+                self._converter, self._error_of, self._ranges, share * self._tolerance
+            )
+            if stricter.run(self._excluded) and stricter.kept.keys() != search.kept.keys():
+                search, (kept, saved) = stricter, self._attempt(stricter, True, save)
         converter = self._converter
-        # After a failure, the closest run says how far off the tolerance is.
-        kept = search.kept if found else search.closest()
-        result = converter.convert(kept)
-        arrays = converter.storage.arrays(result.dtypes)
-        self._verifying()
-        # Kept layers can share the weights of all the others.
-        if found and has_low_values(result.graph):
-            saved = save(result.graph, arrays)
-        else:
-            saved = Saved(self._comparison.outputs(result.graph, arrays))
         report = self._report(origin, saved)
         report["float32_layers"] = [
             {"name": name, "cause": reason.cause, "reason": reason.text}
@@ -77,6 +80,18 @@ class Conversion:
         report["dtype"] = "float32"
         report["verdict"] = conversion_verdict(report)
         return report
+
+    def _attempt(self, search: Search, found: bool, save: Save) -> tuple[Collection[str], Saved]:
+        """The layers in float32, and the result of saving the model with them."""
+        # After a failure, the closest run says how far off the tolerance is.
+        kept = search.kept if found else search.closest()
+        result = self._converter.convert(kept)
+        arrays = self._converter.storage.arrays(result.dtypes)
+        self._verifying()
+        # Kept layers can share the weights of all the others.
+        if found and has_low_values(result.graph):
+            return kept, save(result.graph, arrays)
+        return kept, Saved(self._comparison.outputs(result.graph, arrays))
 
     def _verifying(self) -> None:
         self._bar.expect(1)

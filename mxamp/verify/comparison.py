@@ -52,7 +52,9 @@ class Comparison:
     def __init__(self, samples: Samples, training: bool = False) -> None:
         self._training = training
         self._batches, model = samples.batches, samples.model
-        self._inputs = model.inputs
+        inputs = [[to_numpy(batch[name]) for batch in self._batches] for name in model.inputs]
+        self._are_copies = all(map(_has_equal_rows, inputs))
+        self._is_input_constant = all(map(_has_one_value, inputs))
         self._heads = model.graph.heads
         self._names = model.graph.to_symbol().list_outputs()
         original = without_loss_layers(model.as_saved) if model.as_saved else model.inference_graph
@@ -136,13 +138,12 @@ class Comparison:
 
     def lack_of_evidence(self) -> str | None:
         """Why agreement on these samples proves nothing, if that is so."""
-        inputs = [[to_numpy(batch[name]) for batch in self._batches] for name in self._inputs]
-        if all(map(_has_one_value, inputs)):
+        if self._is_input_constant:
             return "each input holds one value throughout"
         outputs = [[run[number] for run in self._original] for number in range(len(self._names))]
         if all(_has_one_value(each) and sum(x.size for x in each) > 1 for each in outputs):
             return "the original's outputs are constant on them"
-        if all(map(_has_equal_rows, outputs)):
+        if self._are_copies or all(map(_has_equal_rows, outputs)):
             return "the original gives the same output for each of them"
         return None
 
@@ -247,7 +248,8 @@ class Comparison:
         may_be_time_major = len(shape) == 3 and any(
             x.shape[:2] == shape[:2] for x in self._batches[0].values()
         )
-        return max(worst_sample_error(pairs, axis) for axis in range(1 + may_be_time_major))
+        axes = range(1 + may_be_time_major)
+        return max(worst_sample_error(pairs, axis, self._are_copies) for axis in axes)
 
     def _top1(self, runs: Runs, place: int) -> float | None:
         pairs = self._pairs(runs, place)

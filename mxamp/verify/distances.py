@@ -16,6 +16,7 @@ import numpy
 Pair = tuple[numpy.ndarray, numpy.ndarray]
 
 _FLOAT32_NOISE = 2.0**-20  # the relative difference that another order of summing can make
+_SAME_ANSWER = 2.0**-16  # the relative difference that it can make between two copies of a sample
 _SMALLEST_MASK = 50.0
 _MASK_GAP = 10.0  # a mask is at least this many times as large as the values beside it
 _FEW_VALUES = 4  # in a shorter row, all values can be close to each other by chance
@@ -48,15 +49,20 @@ def relative_l2(pairs: Iterable[Pair]) -> float:
     return math.sqrt(error / (norm or 1))
 
 
-def worst_sample_error(pairs: Sequence[Pair], sample_axis: int = 0) -> float:
-    """The largest error of any sample. A new NaN or infinity, or another shape, is infinite."""
+def worst_sample_error(
+    pairs: Sequence[Pair], sample_axis: int = 0, are_copies: bool = False
+) -> float:
+    """The largest error of any sample. A new NaN or infinity, or another shape, is infinite.
+
+    If the samples `are_copies` of one, what varies between them is noise, and is no yardstick.
+    """
     if not all(_is_comparable(*pair) for pair in pairs):
         return math.inf
     batches = [_rows(*pair, sample_axis) for pair in pairs if pair[0].size]
     if not batches:
         return 0.0
-    errors = map(_against_spread, _with_fewer_masks(batches))
-    return max(*errors, _WEIGHT_OF_RESPONSE * _response_error(batches))
+    errors = (_against_spread(each, are_copies) for each in _with_fewer_masks(batches))
+    return max(*errors, 0.0 if are_copies else _WEIGHT_OF_RESPONSE * _response_error(batches))
 
 
 def changed_pick_error(pairs: Sequence[Pair], class_axis: int) -> float:
@@ -75,7 +81,9 @@ def changed_pick_error(pairs: Sequence[Pair], class_axis: int) -> float:
         ranges.append(highest - rows.values.min(axis=1, where=rows.counted, initial=math.inf))
     if not leads:
         return 0.0
-    return _worst_ratio(numpy.concatenate(leads), numpy.concatenate(ranges).clip(0), classes)
+    return _worst_ratio(
+        numpy.concatenate(leads), numpy.concatenate(ranges).clip(0), _usual_share(classes)
+    )
 
 
 def _is_comparable(original: numpy.ndarray, other: numpy.ndarray) -> bool:
@@ -122,17 +130,18 @@ def _masks(rows: _Rows) -> numpy.ndarray:
     return is_huge & (smallest >= _SMALLEST_MASK) & (rest > 0) & (rest * _MASK_GAP < smallest)
 
 
-def _against_spread(batches: Sequence[_Rows]) -> float:
+def _against_spread(batches: Sequence[_Rows], are_copies: bool) -> float:
     """Each row's error over its spread. Rows of one value are held against each other."""
     errors = numpy.concatenate([rows.size(rows.differences) for rows in batches])
     levels = numpy.concatenate([rows.mean(rows.values) for rows in batches])
     spreads = numpy.concatenate([x.size(x.values - x.mean(x.values)[:, None]) for x in batches])
     width = int(numpy.median(numpy.concatenate([rows.counted.sum(axis=1) for rows in batches])))
-    noise = _FLOAT32_NOISE * abs(levels)
-    for scales, values in ((spreads, width), (abs(levels - numpy.median(levels)), 1)):
-        if (scales > noise).any():
-            return _worst_ratio(errors, scales * (scales > noise), values)
-    return _worst_ratio(errors, abs(levels), 1)
+    spreads *= spreads > _FLOAT32_NOISE * abs(levels)
+    if spreads.any():
+        return _worst_ratio(errors, spreads, _usual_share(width))
+    distances = abs(levels - numpy.median(levels))
+    distances *= (distances > _SAME_ANSWER * abs(levels)) & (not are_copies)
+    return _worst_ratio(errors, distances if distances.any() else abs(levels), _usual_share(1))
 
 
 def _response_error(batches: Sequence[_Rows]) -> float:
@@ -140,13 +149,18 @@ def _response_error(batches: Sequence[_Rows]) -> float:
     alike = [rows for rows in batches if rows.values.shape[1] == batches[0].values.shape[1]]
     rows = _Rows(*map(numpy.concatenate, zip(*alike)))
     responses, errors = (rows.size(x - numpy.median(x, axis=0)) for x in rows[:2])
-    responses *= responses > _FLOAT32_NOISE * rows.size(rows.values)
-    return _worst_ratio(errors, responses, 1) if responses.any() else 0.0
+    responses *= responses > _SAME_ANSWER * rows.size(rows.values)
+    # The upper quartile, since samples that are nearly alike say little about the response.
+    return _worst_ratio(errors, responses, 0.75) if responses.any() else 0.0
 
 
-def _worst_ratio(errors: numpy.ndarray, scales: numpy.ndarray, width: int) -> float:
-    """A scale that is unusually small, as that of an empty picture, is raised to a usual one."""
+def _usual_share(width: int) -> float:
+    return 0.25 if width >= _FEW_VALUES else 0.5
+
+
+def _worst_ratio(errors: numpy.ndarray, scales: numpy.ndarray, quantile: float) -> float:
+    """A scale that is unusually small, as that of an empty picture, is raised to this quantile."""
     if not scales.any():
         return float(errors.max())
-    usual = numpy.quantile(scales[scales > 0], 0.25 if width >= _FEW_VALUES else 0.5)
+    usual = numpy.quantile(scales[scales > 0], quantile)
     return float((errors / numpy.maximum(scales, usual)).max())

@@ -66,13 +66,17 @@ def test_mask_rcnn_with_a_feature_pyramid(tmp_path, monkeypatch):
 def test_a_deformable_centernet(options, tmp_path):
     images = normal(2, 3, 128, 128)
     net = vision_model("center_net_resnet18_v1b_dcnv2_voc", images)
+    # As the model starts, its offsets are zeros and its scores are all 1.
     offsets = net.collect_params(".*offset_weight").values()
-    for param in offsets:  # they start as zeros, which would leave the taps where they are
-        param.set_data(mx.nd.random.normal(scale=0.01, shape=param.shape))
+    net.collect_params(".*weight").setattr("init", None)
+    net.collect_params(".*weight").initialize(
+        mx.init.Xavier("gaussian", "in", 1.5), force_reinit=True
+    )
     exported(net, tmp_path / "model.onnx", images, options)
     _, expected, _ = as_numpy(net(mx.nd.array(images[:1])))
     _, scores, _ = run_onnx(tmp_path / "model.onnx", images[:1])
-    assert offsets and worst_error([scores], [expected]) < 0.01
+    assert all(param.data().abs().max() > 0 for param in offsets) and offsets
+    assert expected.std() > 1e-3 and worst_error([scores], [expected]) < 0.01
 
 
 def in_opencv(path, images):
@@ -100,7 +104,7 @@ def test_a_classifier_runs_in_opencv(name, options, tmp_path):
 
     net, images = model_zoo.get_model(name), normal(2, 3, 224, 224)
     net.initialize(mx.init.Xavier(magnitude=4), force_reinit=True)
-    # OpenCV cannot follow these two through a picture of unknown size.
+    # OpenCV cannot follow these two through a picture whose size it does not know.
     fixed_size = name in ("se_resnet18_v1", "shufflenet_v2")
     exported(net, tmp_path / "model.onnx", images[:1], {**options, "fixed_size": fixed_size})
     for x in (images[:1], images):

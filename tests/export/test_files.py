@@ -15,7 +15,7 @@ import mxnet as mx
 import numpy as np
 import onnx
 import pytest
-from checkpoint.cases import as_numpy, forward, normal, random_weights, save
+from checkpoint.cases import as_numpy, forward, mlp, normal, random_weights, save
 from export.onnx_runs import Wrapped, run_onnx, worst_error
 from mxnet import sym
 from onnx.reference import ReferenceEvaluator
@@ -251,3 +251,18 @@ def test_a_fixed_size_leaves_the_batch_dynamic_and_computes_no_shape(capfd):
     ops = [node.op_type for node in onnx.load("model.onnx").graph.node]
     assert ops == ["Conv", "Reshape", "Transpose", "Reshape"]
     assert worst_error(run_onnx("model.onnx", x), as_numpy(net(mx.nd.array(x)))) < 1e-5
+
+
+def test_the_search_is_repeated_if_onnxruntime_only_just_misses(monkeypatch, tmp_path):
+    """A translation that is a little off stands for a runtime that rounds differently."""
+    files = save(tmp_path, *mlp(16))
+    tolerance = 1.05 * export_onnx(*files[:2], "model.onnx", data=files.data)["worst_error"]
+
+    def a_little_off(op):
+        y = elementwise.leaky_relu(op)
+        return op("Mul", y, 1 + tolerance / 2) if op.node.name == "act0" else y
+
+    wrong = TRANSLATORS["LeakyReLU"]._replace(translate=a_little_off)
+    monkeypatch.setitem(TRANSLATORS, "LeakyReLU", wrong)
+    report = export_onnx(*files[:2], "model.onnx", data=files.data, tolerance=tolerance)
+    assert report["passed"] and 0 < len(report["float32_layers"]) < 16

@@ -119,6 +119,16 @@ def test_one_value_for_each_sample_is_held_against_the_other_samples():
     assert worst_sample_error([(original - 1000, rounded(original - 1000, "float16"))]) < 0.002
 
 
+@pytest.mark.parametrize("width", [1, 50])
+def test_noise_between_copies_of_a_sample_is_no_yardstick(width):
+    first, second = normal(2, width) + 3
+    copies = np.stack([first, first * (1 + 1e-4 * normal(width, seed=1))])
+    assert worst_sample_error([(copies, copies[::-1])], are_copies=True) < 1e-3
+    assert worst_sample_error([(copies, copies[::-1])]) > TOLERANCE
+    mixed = [np.vstack([each, second]) for each in (copies, copies[::-1])]
+    assert worst_sample_error([tuple(mixed)]) < TOLERANCE
+
+
 @pytest.mark.parametrize(("lead", "counts"), [(0.001, False), (0.05, True)])
 def test_a_changed_pick_counts_unless_it_was_a_near_tie(lead, counts):
     original = np.tile(np.float32([1, 1 - lead, 0, -1e9]), (5, 1))

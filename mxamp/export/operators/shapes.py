@@ -66,7 +66,11 @@ def flatten(op: Operation) -> str:
 
 @translates("expand_dims")
 def expand_dims(op: Operation) -> str:
-    return op("Unsqueeze", op.x, [op.integer("axis")])
+    axis = op.integer("axis") % (op.rank() + 1)
+    if axis and all(map(op.is_fixed, range(axis, op.rank()))):
+        # OpenCV's Unsqueeze goes wrong at another batch size, and its Reshape does not.
+        return op.reshape(op.x, *[0] * axis, 1, op.extents(axis))
+    return op.unsqueezed(op.x, axis)
 
 
 @translates("squeeze", "_np_squeeze")
