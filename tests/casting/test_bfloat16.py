@@ -440,7 +440,12 @@ def test_what_trains_in_float32_does_not_kill_the_process(dtype, kernel_set, bfl
         ([nn.Conv2D(16, 1), deeper, nn.GlobalAvgPool3D()], (17, 32, 5, 7)),
     ]:
         # With AVX2 alone, stock MXNet dies of the first too, unless a plain layout comes between.
-        reference, net = chain(layers[0], nn.HybridLambda(lambda F, x: F.slice_axis(x, 0, 0, None)), *layers[1:]), chain(*layers)
+        reference, net = (
+            chain(
+                layers[0], nn.HybridLambda(lambda F, x: F.slice_axis(x, 0, 0, None)), *layers[1:]
+            ),
+            chain(*layers),
+        )
         net.initialize(mx.init.Xavier())
         net.hybridize()
         x, gradients = nd.random.normal(shape=shape), []
