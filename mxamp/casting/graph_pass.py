@@ -13,7 +13,7 @@ from mxamp._mxnet import mx
 from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW
 from mxamp.casting import table
 from mxamp.casting.backends import Backends
-from mxamp.casting.backends.interface import Backend, with_accumulating_cast
+from mxamp.casting.backends.interface import Backend, before_reshape, with_accumulating_cast
 from mxamp.casting.decisions import CastGraph, Decision
 from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueType, rounded, stored
 from mxamp.casting.policy import Policy
@@ -364,6 +364,8 @@ class CastPass:
         steps = backend.steps(
             value.type, want, is_computed and 1 <= len(shape) <= 5 and not is_viewed
         )
+        if options.training and shape and user.op in table.RESHAPES:
+            steps = before_reshape(steps)
         accumulates = source.is_variable and source.name in options.accumulating
         if options.training and (accumulates or value.entry in self._grad_summed_in_place):
             steps = with_accumulating_cast(steps, value.type.storage, is_native)

@@ -32,5 +32,4 @@ class PortableKernels(Kernels):
         if via == "bfloat16" and source == target and mx.is_np_shape():
             # A product may be a scalar here, and amp_cast needs at least one axis.
             return [("expand_dims", {"axis": "0"}), *steps, ("_np_squeeze", {"axis": "0"})]
-        # The gradient may be a view of a oneDNN array, which Cast can read and amp_cast cannot.
-        return [*steps, ("Cast", {"dtype": target})] if via == "bfloat16" != target else steps
+        return steps

@@ -54,7 +54,7 @@ class Layer(gluon.HybridBlock):
 
 @pytest.fixture(scope="module")
 def encoder():
-    """A function that runs the Gluon twin; PyTorch's result in float64; the error of its autocast."""
+    """A function that gives the Gluon twin's error against float64, and PyTorch's in autocast."""
     import torch
     import transformers
 

@@ -67,3 +67,13 @@ def with_accumulating_cast(steps: list[Step], dtype: str, before_native: bool) -
     if steps[0][0] != "Cast" if steps else before_native:
         return [("Cast", {"dtype": dtype}), *steps]
     return steps
+
+
+def before_reshape(steps: list[Step]) -> list[Step]:
+    """`steps`, safe for a gradient that is a view with other axes than its oneDNN array.
+
+    amp_cast fails on that. A slice of everything gives it a plain copy, in the backward pass too.
+    """
+    if steps and steps[-1][0] == "amp_cast":
+        return [*steps, ("slice_axis", {"axis": "0", "begin": "0", "end": "None"})]
+    return steps
