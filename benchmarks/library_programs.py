@@ -61,7 +61,7 @@ def sockeye_arguments(folder: Path, width: int, updates: int) -> list[str]:
         --use-cpu --num-layers 2 --transformer-model-size {width} --num-embed {width}
         --transformer-attention-heads 4 --transformer-feed-forward-num-hidden {4 * width}
         --batch-type sentence --batch-size 32 --max-seq-len 19 --decode-and-evaluate 0
-        --max-updates {updates} --checkpoint-interval {updates} --quiet
+        --max-updates {updates} --checkpoint-interval {updates} --initial-learning-rate 0.003 --quiet
     """
     files = [word for flag in ("-s", "-t", "-vs", "-vt") for word in (flag, str(text))]
     return [*files, "-o", str(folder / "model"), *options.split()]
@@ -80,7 +80,7 @@ def d2l_gru(folder: Path, steps: int = FOREVER, units: int = 256) -> float:
 
     mx.npx.set_np()
     net = d2l.RNNModel(gluon.rnn.GRU(units), 28)
-    net.initialize(mx.init.Normal(0.01))
+    net.initialize(mx.init.Xavier())
     trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
     text = mx.np.array(np.arange(32 * 36).reshape(32, 36) % 28)
     batches, loss = repeat((text[:, :-1], text[:, 1:]), steps), gluon.loss.SoftmaxCELoss()

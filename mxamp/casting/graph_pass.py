@@ -155,6 +155,7 @@ class CastPass:
         self._weights = made_of(graph, options.parameters)
         self._frozen = made_of(graph, options.frozen)
         self._constant = made_of(graph, options.constant)
+        self._reshaped = {node.inputs[0] for node in graph.nodes if node.op in table.RESHAPES}
         self._awaiting = awaiting_shape(graph)
         self._feeding_products = read_only_by(
             graph, lambda node: node.op in table.LOW, lambda node: node.op in table.PASSES_ON
@@ -360,11 +361,12 @@ class CastPass:
         shape = self._shapes.get(self._twins[value.origin], ()) if value.origin else ()
         is_computed = not (source.is_variable or origin in self._weights or value.sparse)
         # amp_cast fails on a view whose axes are not those of the oneDNN array behind it.
-        is_viewed = user.op in table.RESHAPES or source.op in table.RESHAPES
+        is_reshaped = value.origin in self._reshaped
+        is_viewed = is_reshaped or source.op in table.RESHAPES
         steps = backend.steps(
             value.type, want, is_computed and 1 <= len(shape) <= 5 and not is_viewed
         )
-        if options.training and shape and user.op in table.RESHAPES:
+        if options.training and shape and is_reshaped:
             steps = before_reshape(steps)
         accumulates = source.is_variable and source.name in options.accumulating
         if options.training and (accumulates or value.entry in self._grad_summed_in_place):

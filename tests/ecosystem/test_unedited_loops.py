@@ -41,4 +41,4 @@ def test_the_recurrent_loop_of_d2l_trains(dtype, tmp_path):
 
     expected = perplexity()
     mxamp.init(dtype, auto=True)
-    assert expected < 27 and perplexity() == pytest.approx(expected, rel=0.03)
+    assert expected < 20 and perplexity() == pytest.approx(expected, rel=0.03)
