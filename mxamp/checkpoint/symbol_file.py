@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mxamp._mxnet import mx
-from mxamp._util.messages import mxnet_cause
+from mxamp._util.messages import mxnet_cause, some
 from mxamp.checkpoint import file_kinds, upgrade
 from mxamp.checkpoint.deployment import cut_advice, cut_at
 from mxamp.checkpoint.unfolding import is_plain_subgraph, unfolded
@@ -48,9 +48,7 @@ def read_graph(path: Path, until: Sequence[str] = ()) -> tuple[Graph, int, list[
         reader = _Reader(_number(document, "mxnet_version", upgrade.UNVERSIONED))
         graph = reader.graph(document, 0, until)
         if reader.unknown:
-            problem = "; ".join(list(reader.unknown.values())[:5]) + cut_advice(
-                graph, reader.unknown
-            )
+            problem = _listed(reader.unknown) + cut_advice(graph, reader.unknown)
             refusal = UnknownOperators(f"cannot load {path}: {problem}")
             refusal.graph, refusal.version, refusal.problem = graph, reader.version, problem
             raise refusal
@@ -115,7 +113,7 @@ class _Reader:
     def __init__(self, version: int) -> None:
         self.version = version
         self.notes: dict[str, None] = {}
-        self.unknown: dict[Node, str] = {}
+        self.unknown: dict[Node, tuple[str, ...]] = {}
 
     def graph(self, document: _Document, depth: int, until: Sequence[str] = ()) -> Graph:
         if depth > MAX_NESTING:
@@ -140,7 +138,7 @@ class _Reader:
                 if note := upgrade.modernise(node, self.version):
                     self.notes[note] = None
             except upgrade.UnknownOperator as error:
-                self.unknown[node] = str(error)
+                self.unknown[node] = error.args
         attrs_of_graph = {"mxnet_version": ["int", upgrade.current_version()]}
         if _number(document, "is_np_shape", 0):
             attrs_of_graph["is_np_shape"] = ["int", 1]
@@ -148,6 +146,20 @@ class _Reader:
         if not self.unknown:
             _check_outputs_exist(graph)
         return graph
+
+
+def _listed(unknown: dict[Node, tuple[str, ...]]) -> str:
+    """Each cause and its remedy once, with the operators and layers that it concerns."""
+    causes: dict[str, dict[str, dict[str, None]]] = {}
+    for node, (operator, cause) in unknown.items():
+        causes.setdefault(cause, {}).setdefault(operator, {})[node.name] = None
+    sentences = []
+    for cause, operators in causes.items():
+        first, *others = (f"{op} of {some(names)}" for op, names in list(operators.items())[:5])
+        sentences.append(
+            f"{first} {cause}" + "".join(f"; the same goes for {each}" for each in others)
+        )
+    return "; ".join(sentences)
 
 
 def _entry(nodes: list[Node], reference: list[int]) -> Entry:

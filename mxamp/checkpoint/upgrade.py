@@ -27,7 +27,7 @@ _DIVISORS = ("num_group", "num_groups", "heads")
 
 
 class UnknownOperator(ValueError):
-    """The layers before such a node are still of use."""
+    """Its two arguments are the operator, and the rest of a sentence about it."""
 
 
 def current_version() -> int:
@@ -125,13 +125,14 @@ def _registered_name(node: Node) -> str:
     name = next(filter(None, map(canonical_name, spellings)), None)
     if name is None:
         raise UnknownOperator(
-            f"the operator {op!r} of {node.name!r} is not registered in MXNet {mx.__version__}; "
-            "it is a custom operator from a fork, plugin or library"
+            f"the operator {op!r}",
+            f"is not registered in MXNet {mx.__version__}; "
+            "it is a custom operator from a fork, plugin or library",
         )
     if name == "Custom" and not slot_names(Node(name, node.name, _without_count(node.attrs))):
         raise UnknownOperator(
-            f"the custom operator {node.attrs.get('op_type')!r} of {node.name!r} is not "
-            "registered; import the module that defines it, then call mxamp from Python"
+            f"the custom operator {node.attrs.get('op_type')!r}",
+            "is not registered; import the module that defines it, then call mxamp from Python",
         )
     return name
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from checkpoint.cases import SHARED, as_numpy, normal, shared_models
+from ecosystem.recipes import recipes
 from export.onnx_runs import run_onnx, worst_error
 
 pytestmark = pytest.mark.ecosystem
@@ -25,7 +26,7 @@ def vision_model(name, images, **settings):
 
 
 def exported(net, path, data, options):
-    report = mxamp.export_onnx(net, path, data=data, **options)
+    report = recipes().export_detector(net, data, path, **options)
     assert report["passed"], report["verdict"]
     assert "dtype" in options or report["size_ratio"] < 0.6
     return report
@@ -80,11 +81,8 @@ def test_a_deformable_centernet(options, tmp_path):
 
 
 def in_opencv(path, images):
-    import cv2
-
-    net = cv2.dnn.readNetFromONNX(str(path))
-    net.setInput(images)
-    return list(net.forward([each.name for each in onnx.load(path).graph.output]))
+    outputs = [each.name for each in onnx.load(path).graph.output]
+    return list(recipes().in_opencv(str(path), images, outputs))
 
 
 @pytest.mark.parametrize("options", OPTIONS[:2], ids=str)

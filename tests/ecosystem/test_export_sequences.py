@@ -4,23 +4,13 @@ import mxamp
 
 import mxnet as mx
 import numpy as np
-import onnxruntime
 import pytest
 from checkpoint.cases import as_numpy
+from ecosystem.recipes import recipes
 from export.onnx_runs import worst_error
 
 pytestmark = pytest.mark.ecosystem
 HORIZON, PATHS = 6, 2000
-
-
-def session_of(path):
-    return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-
-
-def run(session, arrays):
-    """An input that no output depends on is not in the file."""
-    names = [each.name for each in session.get_inputs()]
-    return session.run(None, {name: np.asarray(arrays[int(name[4:] or 0)]) for name in names})
 
 
 def estimator(name):
@@ -47,8 +37,6 @@ def estimator(name):
 )
 def test_a_predictor_forecasts_the_same_quantiles(name, dtype, tmp_path):
     from gluonts.dataset.common import ListDataset
-    from gluonts.dataset.loader import InferenceDataLoader
-    from gluonts.mx import batchify
 
     rates = [size * (2 + np.sin(np.arange(120) / n)) for n, size in ((2, 3), (3, 20), (5, 90))]
     series = ListDataset(
@@ -56,24 +44,14 @@ def test_a_predictor_forecasts_the_same_quantiles(name, dtype, tmp_path):
     )
     predictor = estimator(name).train(series)
 
-    def inputs(count):
-        options = {
-            "transform": predictor.input_transform,
-            "batch_size": count,
-            "stack_fn": batchify,
-        }
-        batch = next(iter(InferenceDataLoader(series, **options)))
-        return [batch[key].asnumpy() for key in predictor.input_names]
-
-    path = tmp_path / "model.onnx"
-    report = mxamp.export_onnx(predictor.prediction_net, path, data=inputs(2), dtype=dtype)
+    path = str(tmp_path / "model.onnx")
+    report = recipes().export_predictor(predictor, series, path, dtype=dtype)
     assert report["passed"], report["verdict"]
-    session, arrays, levels = session_of(path), inputs(3), [0.1, 0.5, 0.9]
+    run, arrays = recipes().load(path), recipes().inputs_of(predictor, series, 3)
+    levels = [0.1, 0.5, 0.9]
     is_random = report["outputs"][0]["is_random"]
     assert is_random == (name not in ("MQ-CNN", "N-BEATS"))
-    found = np.concatenate(
-        [run(session, arrays)[0] for _ in range(PATHS // 100 * is_random or 1)], 1
-    )
+    found = np.concatenate([run(*arrays)[0] for _ in range(PATHS // 100 * is_random or 1)], 1)
     forecasts = list(predictor.predict(series, num_samples=PATHS if is_random else None))
     expected = np.array([[each.quantile(level) for level in levels] for each in forecasts])
     if name == "MQ-CNN":
@@ -110,37 +88,6 @@ def translator():
     return net
 
 
-class Encoder(mx.gluon.HybridBlock):
-    """Gives the keys and values of the source for each layer of the decoder."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.embed, self.encoder, self.decoder = (
-            model.embedding_source,
-            model.encoder,
-            model.decoder,
-        )
-
-    def hybrid_forward(self, F, source, lengths):
-        encoded, _ = self.encoder(*self.embed(source, lengths))
-        return [F.transpose(x.enc_attention.ff_kv(encoded), (1, 0, 2)) for x in self.decoder.layers]
-
-
-class Step(mx.gluon.HybridBlock):
-    def __init__(self, model):
-        super().__init__()
-        self.embed, self.decoder, self.output = (
-            model.embedding_target,
-            model.decoder,
-            model.output_layer,
-        )
-
-    def hybrid_forward(self, F, word, *states):
-        embedded, _ = self.embed(F.reshape(word, (0, 1, -1)), states[1])
-        decoded, states = self.decoder(embedded, list(states))
-        return {"scores": self.output(F.squeeze(decoded, axis=1), None), "state": states}
-
-
 def greedy(step, states, length):
     """The words, the scores of each step, and the last states."""
     words, scores = [np.full((len(states[0]), 1), 2, "float32")], []
@@ -170,16 +117,16 @@ def test_an_encoder_and_a_cached_decoder_step_give_the_greedy_translation(dtype,
     # After four steps, the length of the cache is unlike any other extent.
     words, _, states = greedy(step_in_mxnet, first_states(*source), 4)
     for name, block, data in (
-        ("encoder", Encoder, source),
-        ("step", Step, [words[:, -1:], *states]),
+        ("encoder", recipes().Encoder, source),
+        ("step", recipes().Step, [words[:, -1:], *states]),
     ):
         report = mxamp.export_onnx(block(net), tmp_path / name, data=data, dtype=dtype)
         assert report["passed"], report["verdict"]
-    encoder, step = (session_of(tmp_path / name) for name in ("encoder", "step"))
+    encoder, step = (recipes().load(str(tmp_path / name)) for name in ("encoder", "step"))
     source = sentences(5, 11)
     empty_caches = [np.zeros((1, 5, 64), "float32")] * 2
-    states = [np.zeros((5, 1), "float32"), source[1], *run(encoder, source), *empty_caches]
-    found = greedy(lambda *inputs: run(step, inputs), states, 12)
+    states = [np.zeros((5, 1), "float32"), source[1], *encoder(*source), *empty_caches]
+    found = greedy(step, states, 12)
     expected = greedy(step_in_mxnet, first_states(*source), 12)
     assert np.array_equal(found[0], expected[0]) and len(np.unique(expected[0])) > 3
     assert worst_error(found[1], expected[1]) < (1e-4 if dtype == "float32" else 0.01)

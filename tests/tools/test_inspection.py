@@ -50,3 +50,14 @@ def test_real_graphs_with_or_without_weights(entry, inspect):
     _, found = inspect(*(SHARED / entry[key] for key in ("symbol", "params") if entry[key]))
     assert (found["inputs"], found["labels"]) == (list(entry["inputs"]), entry["label_inputs"])
     assert len(found["export_obstacles"]) == (0 if entry["params"] else 1)
+
+
+def test_one_cause_is_stated_once(tmp_path, inspect):
+    files = save(tmp_path, *mlp(8))
+    document = json.loads(files.symbol.read_text())
+    for node in document["nodes"]:
+        if node["op"] == "LeakyReLU":
+            node["op"] = "Mish9" if node["name"] == "act3" else "Swish9"
+    files.symbol.write_text(json.dumps(document))
+    (problem,) = inspect(*files[:2])[1]["export_obstacles"]
+    assert [problem.count(x) for x in ("from a fork", "Swish9", "Mish9", "--until")] == [1] * 4
