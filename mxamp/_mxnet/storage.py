@@ -35,7 +35,8 @@ def storage_of(array: NDArray) -> int:
 
 def _owner_count(array: NDArray) -> int:
     block = ctypes.c_size_t.from_address(array.handle.value + _POINTER_SIZE).value
-    return ctypes.c_int32.from_address(block + _POINTER_SIZE).value  # after the block's vtable
+    # The count follows the block's vtable. An array with no storage has no block.
+    return ctypes.c_int32.from_address(block + _POINTER_SIZE).value if block else 0
 
 
 @cache

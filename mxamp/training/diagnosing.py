@@ -121,7 +121,7 @@ def scaled_gradients(
     """The losses, and each parameter's gradients by its name. No gradient array is written."""
     with mx.autograd.record():
         losses = _flattened(compute_loss())
-    mark = Mark(StepGroup(scale, None), [])
+    mark = Mark(StepGroup(scale, None), [], is_unscaled_by_caller=True)
     heads = [marked(loss, mark, 1.0) for loss in losses if "float" in name_of(loss.dtype)]
     weights = [(p.name, x) for p in params if p.grad_req != "null" for x in stored_arrays(p)]
     gradients: dict[str, list[NDArray]] = {}

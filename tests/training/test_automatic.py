@@ -325,6 +325,31 @@ def test_bfloat16_needs_no_scale(program, kernel_set):
     assert 1e-4 < max(errors) < 0.03
 
 
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("kind", [gluon.rnn.LSTM, gluon.rnn.GRU])
+@pytest.mark.parametrize("way", ["bfloat16", "fastest", "cast to bfloat16", "cast to float16"])
+def test_a_state_may_be_carried_in_every_precision(way, kind, hybrid):
+    def losses(prepare):
+        mx.random.seed(0)
+        net = kind(16, input_size=4)
+        net.initialize()
+        prepare(net)
+        net.hybridize(hybrid)
+        trainer, state = sgd(net, 1), net.begin_state(batch_size=2, dtype="float32")
+        for _ in range(3):
+            with autograd.record():
+                out, state = net(nd.ones((3, 2, 4)), state)
+                loss = (out - 1).square().mean()
+            loss.backward()
+            trainer.step(1)
+            yield loss.asscalar()
+
+    expected = list(losses(lambda net: None))
+    mxamp.init(dtype := way.split()[-1], auto=True)
+    found = losses(lambda net: way != dtype and mxamp.cast_model(net, dtype))
+    assert list(found) == pytest.approx(expected, rel=0.01)
+
+
 def test_a_functions_outputs_may_be_carried_into_the_next_pass():
     class Twice(autograd.Function):
         def forward(self, x):

@@ -3,10 +3,13 @@
 import copy
 import gc
 import warnings
+import weakref
 from contextlib import contextmanager, nullcontext
 
 import mxamp
 from mxamp import LossScaler
+from mxamp._mxnet.patches import leaves
+from mxamp._mxnet.patches.autograd import recorded_name
 from mxamp._mxnet.storage import Held, storage_of
 from mxamp.training.step.carried import follower
 
@@ -112,7 +115,13 @@ def through_a_third_stage(stages, grad):
         stages.middle.backward(autograd.grad(inner, [again], grad)[0])
 
 
+def after_logging(stages, grad):
+    assert grad.norm().asscalar() and stages.params[-1].grad().asnumpy().any()
+    stages.middle.backward(grad.ones_like() * nd.array([0.5]))
+
+
 FOLLOWED = {
+    "plain, after logging": after_logging,
     "as it is": as_head(lambda g: g),
     "arithmetic": as_head(lambda g: -g * 3 / 5 + g * nd.ones((1, 3))),
     "views": as_head(lambda g: g.reshape(-1).detach().reshape(4, 3).T.T),
@@ -326,6 +335,20 @@ def test_operators_are_no_longer_looked_at_once_the_scaled_arrays_have_gone():
     nd.ones(1).wait_to_read()  # the engine drops an operation's arrays only after it is done
     stages.change()
     assert not follower.is_following
+
+
+def test_the_gradients_of_dropped_leaves_are_not_kept():
+    mxamp.init(auto=True)
+    weight, held = parameter(1), []
+    trainer = trainer_for(weight, scaler=LossScaler(8))
+    for _ in range(100):
+        x = nd.ones(1)
+        x.attach_grad()
+        with autograd.record():
+            (x * weight.data()).backward()
+        trainer.step(1)
+        held.append(weakref.ref(leaves.named(recorded_name(x)).gradient.handle))
+    assert held[-1]() is not None and sum(each() is not None for each in held) < 5
 
 
 def test_views_share_a_storage_that_is_abandoned_with_the_last_of_them():

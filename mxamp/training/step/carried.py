@@ -59,6 +59,7 @@ class _Follower:
         self.gradients: WeakValueDictionary[int, Gradient] = WeakValueDictionary()  # by storage
         self._notes: NotesOnArrays[int, Carried] = NotesOnArrays()  # by storage
         self._open: StepGroup | None = None  # of the last scaled pass, until the next step
+        self._has_scalar_leaf = False  # since the last step, a pass has scaled one
         self._exports: deque[_Export] = deque(maxlen=_REMEMBERED)
         self._factor_by_divisor: OrderedDict[float, float] = OrderedDict()
         self._functions: WeakValueDictionary[str, _FunctionCall] = WeakValueDictionary()
@@ -129,6 +130,7 @@ class _Follower:
     def note_leaves(self, leaves: Iterable[Leaf], carried: Carried | None) -> None:
         """A pass is about to write these gradients, which no Trainer has."""
         for gradient, accumulates in leaves:
+            self._has_scalar_leaf |= carried is not None and _size(gradient) == 1
             operands = [carried, self.of(gradient)]
             if accumulates and _factors(operands[:1]) != _factors(operands[1:]):
                 operands = operands if _magnitude(gradient) else operands[:1]
@@ -145,6 +147,7 @@ class _Follower:
     def end_step(self) -> None:
         if self.is_following:
             self._exports.clear()
+            self._has_scalar_leaf = False
             self._notes.sweep()
             self._open, self.is_following = None, bool(self._notes)
 
@@ -172,8 +175,10 @@ class _Follower:
 
     def exported(self, array: NDArray) -> None:
         carried = self.of(array)
-        # Programs log their parameters' gradients all the time, and hardly ever hand them on.
-        if carried and carried.is_likely and not carried.is_of_parameters:
+        # Programs log norms and their parameters' gradients all the time, and hardly ever hand
+        # those on.
+        is_norm = _size(array) == 1 and not self._has_scalar_leaf
+        if carried and carried.is_likely and not (carried.is_of_parameters or is_norm):
             self._exports.append(_Export(array.shape, _magnitude(array), carried))
 
     def imported(self, array: NDArray) -> None:
