@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import is_sparse, same_kind
@@ -30,6 +31,24 @@ def as_outputs_of_one_operator(outputs: Sequence[NDArray]) -> list[NDArray]:
         for i, copy in zip(chosen, copies):
             tied[i] = same_kind(copy, outputs[i])
     return tied
+
+
+def map_outputs(function: Callable[[NDArray], NDArray], outputs: Any) -> Any:
+    """Apply `function` to each array in nested lists, keeping one operator's outputs together."""
+    if isinstance(outputs, mx.nd.NDArray):
+        return function(outputs)
+    by_operator: dict[object, list[NDArray]] = defaultdict(list)
+
+    def walk(value: Any, visit: Callable[[NDArray], object]) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(walk(each, visit) for each in value)
+        return visit(value) if isinstance(value, mx.nd.NDArray) else value
+
+    walk(outputs, lambda array: by_operator[recorded_name(array) or id(array)].append(array))
+    results: dict[int, NDArray] = {}
+    for arrays in by_operator.values():
+        results.update(zip(map(id, arrays), as_outputs_of_one_operator([*map(function, arrays)])))
+    return walk(outputs, lambda array: results[id(array)])
 
 
 def _are_apart(first: NDArray, last: NDArray) -> bool:

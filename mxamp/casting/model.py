@@ -33,6 +33,7 @@ from mxamp._mxnet.gluon import (
 )
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.hooks import around
+from mxamp._mxnet.record import map_outputs
 from mxamp._util.mixins import Mixin, mix_in, original_class
 from mxamp._util.runtime import Patch, runtime
 from mxamp.casting import scope, table
@@ -311,8 +312,7 @@ def _with_low_storage(symbol: Symbol, params: list[Parameter], dtype: str) -> Sy
 
 
 def _as_float32(result: Any) -> Any:
-    if isinstance(result, mx.nd.NDArray) and dtype_of(result) in LOW:
-        return call("Cast", result, dtype=FLOAT32)
-    if type(result) in (list, tuple):
-        return type(result)(map(_as_float32, result))
-    return result
+    def widened(array: NDArray) -> NDArray:
+        return call("Cast", array, dtype=FLOAT32) if dtype_of(array) in LOW else array
+
+    return map_outputs(widened, result)

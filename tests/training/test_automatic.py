@@ -350,6 +350,26 @@ def test_a_state_may_be_carried_in_every_precision(way, kind, hybrid):
     assert list(found) == pytest.approx(expected, rel=0.01)
 
 
+def test_the_float16_outputs_of_a_cast_model_may_be_carried_too():
+    class Halves(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.weight = self.params.get("weight", shape=(2, 1), init="ones")
+
+        def forward(self):
+            first, second = self.weight.data().split(2, axis=0)
+            return first, [second]
+
+    net, carried = mxamp.cast_model(Halves()), nd.ones((1, 1))
+    net.initialize()
+    for _ in range(2):
+        with autograd.record():
+            used, (state,) = net()
+            (used * carried * 3).backward()
+        carried = state
+        assert values_of(net.weight.grad()).tolist() == [[3], [0]]
+
+
 def test_a_functions_outputs_may_be_carried_into_the_next_pass():
     class Twice(autograd.Function):
         def forward(self, x):
