@@ -160,6 +160,9 @@ class CastPass:
         self._feeding_products = read_only_by(
             graph, lambda node: node.op in table.LOW, lambda node: node.op in table.PASSES_ON
         )
+        self._feeding_normalization = read_only_by(
+            graph, lambda x: x.op in table.NORMALIZING, lambda x: x.op in table.BEFORE_NORMALIZING
+        )
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
         self._before_relu = {x for node in relus for x in node.inputs if self._users[x] == 1}
@@ -278,6 +281,7 @@ class CastPass:
             options.training,
             train_mode=options.train_mode,
             feeds_products=node in self._feeding_products,
+            feeds_normalization=node in self._feeding_normalization,
             keeps_order=options.keeps_order,
         )
         nodes = [(each.name, each.op) for each in (*reversed(match.absorbed), node)]

@@ -48,6 +48,12 @@ RESHAPES = _names("Reshape expand_dims squeeze _np_reshape _npx_reshape _np_sque
 
 # A value that only reaches matrix products, through these, may as well be low already.
 PASSES_ON = RESHAPES | _names("transpose SwapAxis _np_transpose Dropout")
+# A product's sums need no rounding if they only reach the first of these, through the second.
+NORMALIZING = _names("softmax LayerNorm")
+BEFORE_NORMALIZING = _names("""
+    elemwise_add broadcast_add _npi_add Dropout where ones_like
+    _mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar
+""")
 
 # Their result is dense, whatever their inputs are.
 DENSE_FROM_SPARSE = _names("dot Embedding _contrib_SparseEmbedding FullyConnected take")

@@ -17,6 +17,7 @@ from mxamp.graph.running import Program
 from mxamp.kernels import kernels_for
 from mxamp.kernels.operators import NATIVE_PREFIX
 
+_LAYERS = ("Convolution", "FullyConnected", f"{NATIVE_PREFIX}dense")
 _PREPARATIONS = ("Cast", "amp_cast", "Concat", "_zeros", "transpose")
 
 
@@ -63,7 +64,7 @@ def _cast_weights(graph: Graph, parameters: Collection[str]) -> list[Entry]:
     constant = made_of(
         graph, parameters, lambda x: x.op in _PREPARATIONS or x.op.startswith(NATIVE_PREFIX)
     )
-    layers = (node for node in graph.nodes if node.op in ("Convolution", "FullyConnected"))
+    layers = (node for node in graph.nodes if node.op in _LAYERS)
     weights = dict.fromkeys(entry for node in layers for entry in node.inputs[1:])
     return [x for x in weights if x.node in constant and _narrows(x.node)]
 

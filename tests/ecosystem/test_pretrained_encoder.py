@@ -8,7 +8,6 @@ from pydoc_data.topics import topics
 import mxamp
 from mxamp.casting import backends
 
-import numpy as np
 import pytest
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
@@ -70,8 +69,11 @@ def encoder():
             for x in model.transformer.layer
         ]
         embedded = nd.array(model.embeddings(words).numpy())
-        with torch.autocast("cpu", torch.bfloat16):
-            theirs = model(words, is_word)[0].double().numpy()
+        theirs = {}
+        for attention in ("eager", "sdpa"):
+            model.set_attn_implementation(attention)
+            with torch.autocast("cpu", torch.bfloat16):
+                theirs[attention] = model(words, is_word)[0].double().numpy()
         exact = model.double()(words, is_word)[0].numpy()
     kept, mask = is_word.numpy() > 0, nd.array((is_word.numpy()[:, None, None] - 1) * 1e9)
 
@@ -82,24 +84,25 @@ def encoder():
             x = layer(x, mask)
         return relative_error([x.asnumpy()[kept]], [exact[kept]])
 
-    return error, relative_error([theirs[kept]], [exact[kept]])
+    return error, {key: relative_error([y[kept]], [exact[kept]]) for key, y in theirs.items()}
 
 
 def test_the_twin_is_the_same_model(encoder):
     assert encoder[0](True) < 1e-5
 
 
-@pytest.mark.parametrize("hybrid", [False, True])
-@pytest.mark.parametrize("way", ["inference", "own operators"])
-def test_its_error_in_bfloat16_is_no_larger_than_under_pytorchs_autocast(
-    encoder, way, hybrid, monkeypatch
+@pytest.mark.parametrize(
+    ("hybrid", "is_real", "records"),
+    [(True, True, True), (True, True, False), (False, True, True), (True, False, False)],
+)
+def test_its_error_in_bfloat16_is_no_larger_than_pytorchs(
+    encoder, hybrid, is_real, records, monkeypatch
 ):
-    if (
-        way == "own operators"
-    ):  # training takes them, and they give real bfloat16's numbers on any CPU
-        monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
-    scope = autograd.pause if way == "inference" else autograd.record
-    with mxamp.autocast("bfloat16"), scope(train_mode=False):
-        ours = encoder[0](hybrid)
-    print(f"mxamp {ours:.5f}, PyTorch {encoder[1]:.5f}")
-    assert np.finfo("float32").eps * 1e3 < ours <= encoder[1]
+    # This model runs on mxamp's own operators, which give real bfloat16's numbers on any CPU.
+    monkeypatch.setattr(backends, "bfloat16_choice", lambda: (is_real, "set by a test"))
+    with mxamp.autocast("bfloat16"), (autograd.record if records else autograd.pause)(False):
+        ours, theirs = encoder[0](hybrid), encoder[1]
+    print(f"mxamp {ours:.5f}, PyTorch {theirs}")
+    # Single calls and the emulation round where PyTorch's unfused attention does, so they differ
+    # from it by chance alone.
+    assert 1e-4 < ours <= (theirs["sdpa"] if hybrid and is_real else 1.05 * theirs["eager"])

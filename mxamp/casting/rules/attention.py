@@ -8,7 +8,7 @@ from __future__ import annotations
 from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.elementwise import SCALINGS, dropout_rate, scale_of
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
-from mxamp.casting.rules.site import MIN_VALUES, REAL, WIDE, Site
+from mxamp.casting.rules.site import MIN_VALUES, NEGLIGIBLE_WORK, REAL, WIDE, Site
 from mxamp.graph.ir import Entry, Node
 
 _SUMS = ("broadcast_add", "elemwise_add", "_npi_add")
@@ -29,7 +29,7 @@ def _softmax(site: Site) -> Lowering | None:
     is_usual = not site.has("dtype") and rate is not None and temperature > 0
     if not (is_usual and (is_large or site.reads_bfloat16) and _takes_mask(site, masking)):
         return None
-    is_low = site.reads_bfloat16 and site.call.feeds_products
+    is_low = site.call.feeds_products and (site.reads_bfloat16 or _is_for_bfloat16(site))
     reason = "it computes in float32" + (", and only matrix products read it" if is_low else "")
     return site.native(
         "softmax",
@@ -42,6 +42,13 @@ def _softmax(site: Site) -> Lowering | None:
         fill=float(attrs.get("fill", 0)),
         p=rate,
     )
+
+
+def _is_for_bfloat16(site: Site) -> bool:
+    """Whether the product that reads these weights is sure to round them."""
+    is_large = site.operands[0].size >= NEGLIGIBLE_WORK // 16  # and a head has 16 values or more
+    has_products = not site.backend.kernels.operators.missing_products
+    return site.backend.has_bfloat16 and has_products and (site.backend.rounds or is_large)
 
 
 def _takes_mask(site: Site, masking: str) -> bool:

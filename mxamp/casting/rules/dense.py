@@ -28,6 +28,7 @@ _MIN_ROWS = 16
 # In training a layer's bfloat16 weight is allocated in every step. From this size on that means
 # fresh pages from the system, which take more rows to pay for.
 _HUGE_WEIGHT, _MIN_ROWS_IF_HUGE = 2**23, 256
+_MANY_ROWS = 128
 _FEW_ROWS = "casting its weight would take longer than so few rows gain"
 
 
@@ -43,11 +44,16 @@ def _fully_connected(site: Site) -> Lowering | None:
         return site.faster_in_float32(work, _FEW_ROWS, LARGER_BATCH)
     if work < NEGLIGIBLE_WORK and not (site.backend.rounds or has_low_weight):
         return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-    # Inference in a graph casts and reorders each weight once, for MXNet's kernel.
-    keeps_weight = site.call.in_graph and not site.call.training and len(data) <= 4
-    if not keeps_weight and site.can_be_native(multiplies=True):
+    # Inference in a graph casts each weight once. MXNet's kernel also keeps it reordered, which
+    # counts while the rows are few.
+    keeps_weight = site.call.in_graph and not site.call.training
+    prefers_mxnet = keeps_weight and rows < _MANY_ROWS and len(data) <= 4
+    if not prefers_mxnet and site.can_be_native(multiplies=True):
         flattens = "flatten" not in site.attrs or site.flag("flatten")
-        return site.native_product("dense", work, "it", flatten=flattens)
+        lowering = site.native_product("dense", work, "it", flatten=flattens)
+        if keeps_weight and site.operands[1].has_fixed_shape:
+            lowering.inputs[1] = REAL
+        return lowering
     return in_bfloat16(site) if len(data) <= 4 else None
 
 

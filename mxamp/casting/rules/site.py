@@ -118,7 +118,8 @@ class Site:
         gains = work >= NEGLIGIBLE_WORK or any(x.dtype == BFLOAT16 for x in self.operands)
         if backend.has_bfloat16 and (backend.rounds or gains):
             reason = f"{what} sums bfloat16 products in float32"
-            return self.native(name, REAL, reason, (), product_type=BFLOAT16, **settings)
+            output = WIDE if self.call.feeds_normalization else REAL
+            return self.native(name, output, reason, (), product_type=BFLOAT16, **settings)
         reason = f"{TOO_SMALL} from bfloat16" if backend.has_bfloat16 else NO_BFLOAT16
         lowering = self.native(name, WIDE, reason, (), product_type=FLOAT32, **settings)
         return lowering._replace(advice=LARGER_BATCH if backend.has_bfloat16 else "")

@@ -20,7 +20,7 @@ FUSED = "_sg_mkldnn_conv"
 _CEILING_ATTR = "__mxamp_ceiling__"
 # These let a NaN through by themselves, and turn it into a number when they are fused.
 RECTIFIERS = ("relu", "clip")
-_CONVERSIONS = (f"{NATIVE_PREFIX}narrow", f"{NATIVE_PREFIX}widen", f"{NATIVE_PREFIX}round")
+_TAME_NATIVE = tuple(NATIVE_PREFIX + name for name in ("narrow", "widen", "round", "dense"))
 # From values of ordinary size, these cannot make a NaN.
 _TAME = (
     *("Convolution", "FullyConnected", "Pooling", "Activation", "LeakyReLU", *RECTIFIERS),
@@ -34,7 +34,7 @@ def _tame_nodes(graph: Graph) -> set[Node]:
     """Those that hold no NaN as long as the variables are of ordinary size, which is checked."""
     variables = {node.name for node in graph.variables}
 
-    return made_of(graph, variables, lambda x: x.op in _TAME or x.op.startswith(_CONVERSIONS))
+    return made_of(graph, variables, lambda x: x.op in _TAME or x.op.startswith(_TAME_NATIVE))
 
 
 def fused(graph: Graph, weights: Collection[str]) -> Graph:
