@@ -61,7 +61,8 @@ def sockeye_arguments(folder: Path, width: int, updates: int) -> list[str]:
         --use-cpu --num-layers 2 --transformer-model-size {width} --num-embed {width}
         --transformer-attention-heads 4 --transformer-feed-forward-num-hidden {4 * width}
         --batch-type sentence --batch-size 32 --max-seq-len 19 --decode-and-evaluate 0
-        --max-updates {updates} --checkpoint-interval {updates} --initial-learning-rate 0.003 --quiet
+        --max-updates {updates} --checkpoint-interval {updates} --quiet
+        --initial-learning-rate 0.003
     """
     files = [word for flag in ("-s", "-t", "-vs", "-vt") for word in (flag, str(text))]
     return [*files, "-o", str(folder / "model"), *options.split()]

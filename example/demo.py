@@ -1,4 +1,4 @@
-"""Train one convolutional network in float32 and in mixed precision, and compare."""
+"""Train one network in stock float32 and under mxamp, and compare."""
 
 import argparse
 import time
@@ -18,12 +18,14 @@ BATCH = 128
 
 
 def network() -> gluon.Block:
+    """Convolutions, and a GRU that reads their maps row by row, as in text recognition."""
     nn = gluon.nn
     net = nn.HybridSequential()
-    for channels in (64, 128, 128):
+    for channels in (64, 64):
         net.add(nn.Conv2D(channels, 3, padding=1, use_bias=False), nn.BatchNorm())
         net.add(nn.Activation("relu"))
-    net.add(nn.MaxPool2D(), nn.Dense(256, activation="relu"), nn.Dense(10))
+    net.add(nn.HybridLambda(lambda F, maps: maps.swapaxes(1, 2).reshape((0, 0, -1))))
+    net.add(gluon.rnn.GRU(192, layout="NTC", input_size=64 * 8), nn.Dense(10))
     return net
 
 
@@ -35,22 +37,22 @@ class Run:
         self.net.initialize(mx.init.Xavier())
         self.net.hybridize()
         self.net(mx.nd.zeros((1, 1, 8, 8)))  # draws the weights now, so both runs get the same
-        settings = {"learning_rate": 0.02, "momentum": 0.9}
-        self.trainer = gluon.Trainer(self.net.collect_params(), "sgd", settings)
+        self.trainer = gluon.Trainer(self.net.collect_params(), "adam", {"learning_rate": 0.002})
         if dtype != "float32":
-            mxamp.cast_model(self.net, dtype)
             mxamp.init_trainer(self.trainer)
 
     def step(self, x: mx.nd.NDArray, y: mx.nd.NDArray) -> None:
         start = time.perf_counter()
-        with autograd.record():
-            loss = self.loss_of(self.net(x), y)
         if self.dtype == "float32":
+            with autograd.record():
+                loss = self.loss_of(self.net(x), y)
             loss.backward()
             self.trainer.step(len(x))
         else:
-            with mxamp.scale_loss(loss, self.trainer) as scaled:
-                scaled.backward()
+            with mxamp.autocast(self.dtype), autograd.record():
+                loss = self.loss_of(self.net(x), y)
+                with mxamp.scale_loss(loss, self.trainer) as scaled:
+                    scaled.backward()
             self.skipped += not self.trainer.step(len(x)).applied
         mx.nd.waitall()
         self.seconds.append(time.perf_counter() - start)
@@ -76,7 +78,7 @@ def plot(runs: list[Run], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    parser.add_argument("--dtype", choices=("fastest", "bfloat16", "float16"), default="fastest")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--plot", type=Path, default=Path("out/demo.png"))
     options = parser.parse_args()
@@ -97,7 +99,12 @@ def main() -> None:
         )
         print(f"{run.dtype:10} {accuracy:9.2%} {skipped:>14} {step_time:7.1f} ms")
     machine = dict(facts())
-    print(f"\nSpeed-up: {plain / mixed:.2f}x. Here {options.dtype} is {machine[options.dtype]}.")
+    low = "float16" if options.dtype == "float16" else "bfloat16"
+    state = (
+        machine[low].replace("emulated", "not used") if options.dtype == "fastest" else machine[low]
+    )
+    print(f"\nSpeed-up: {plain / mixed:.2f}x. Here {low} is {state}.")
+    print(f"Operators: {machine['Operators']}.")
     print(f"{machine['Threads']}.")
     plot(runs, options.plot)
     print(f"\nPlot: {options.plot}")

@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 
+from mxamp.kernels import cpu_choice
+
 import pytest
-from support import ROOT, run_python
+from support import ROOT, needs_operators, run_python
 
 TRAIN = """
 import mxamp, mxnet as mx
@@ -15,7 +17,7 @@ net = mxamp.cast_model(mx.gluon.nn.Dense(1, in_units=1))
 net.initialize()
 trainer = mxamp.init_trainer(mx.gluon.Trainer(net.collect_params(), "adagrad"))
 assert mxamp.run_step(trainer, lambda: net(mx.nd.ones((1, 1))), 1).applied
-print(kernels.cpu_choice()[0].name, mxamp.__file__)
+print(kernels.cpu_choice()[0].name, mxamp.__file__, kernels.cpu_choice()[0].operators)
 """
 
 
@@ -50,6 +52,7 @@ def test_a_wheel_built_from_the_sdist_has_the_native_kernels(source, tmp_path):
     assert result.returncode == 0, result.stderr
     result = installed(tmp_path / "site", *tmp_path.glob("dist/*.whl"))()
     assert result.stdout.startswith(f"native {tmp_path / 'site'}"), result.stderr
+    assert result.stdout.rstrip().endswith(str(cpu_choice()[0].operators))  # oneDNN is found
 
 
 @pytest.mark.slow
@@ -96,3 +99,25 @@ def test_an_unusable_mxnet_gets_advice(package, content, advice, tmp_path):
     (tmp_path / f"{package}.py").write_text(content)
     result = run_python("-c", "import mxamp", cwd=tmp_path)
     assert advice in result.stderr.splitlines()[-1]
+
+
+@needs_operators
+def test_without_onednn_the_other_operators_work_and_info_says_what_is_missing():
+    script = """
+from importlib import metadata
+def files(name):
+    raise metadata.PackageNotFoundError(name)
+metadata.files = files
+import mxamp, mxnet as mx
+from mxamp.tools.info import operator_facts
+net = mx.gluon.nn.HybridSequential()
+net.add(mx.gluon.rnn.GRU(64, input_size=8), mx.gluon.nn.LayerNorm())
+net.initialize()
+net.hybridize()
+with mxamp.autocast("fastest"):
+    layers = mxamp.explain(net, mx.nd.ones((4, 8, 8)))["layers"]
+print({x["op"]: x["kernel"] for x in layers if x["op"] in ("RNN", "LayerNorm")}, operator_facts())
+"""
+    result = run_python("-c", script)
+    assert "{'RNN': 'MXNet', 'LayerNorm': 'mxamp layer_norm'}" in result.stdout, result.stderr
+    assert "pip install onednn-cpu-gomp" in result.stdout
