@@ -76,7 +76,9 @@ def held_out_figures(task: Task, dtype: str, seed: int) -> tuple[float, float]:
     if dtype != "float32":
         mxamp.init(dtype, auto=True)
     schedule = mx.lr_scheduler.CosineScheduler(task.steps, 0.01)
-    trainer = gluon.Trainer(net.collect_params(), "adam", {"lr_scheduler": schedule})
+    trainer = gluon.Trainer(
+        net.collect_params(), "adam", {"learning_rate": 0.01, "lr_scheduler": schedule}
+    )
     for chosen in map(
         nd.array, np.random.RandomState(seed).randint(len(x), size=(task.steps, BATCH))
     ):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.elementwise import SCALINGS, dropout_rate, scale_of
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
-from mxamp.casting.rules.site import MIN_VALUES, NEGLIGIBLE_WORK, REAL, WIDE, Site
+from mxamp.casting.rules.site import NEGLIGIBLE_WORK, REAL, WIDE, Site
 from mxamp.graph.ir import Entry, Node
 
 _SUMS = ("broadcast_add", "elemwise_add", "_npi_add")
@@ -25,7 +25,7 @@ def _softmax(site: Site) -> Lowering | None:
     scores, masking = site.shapes[0], "length" if has_lengths else attrs.get("masking", "")
     rate = dropout_rate(site, attrs["dropout"]) if "dropout" in attrs else 0.0
     temperature = float(attrs["temperature"]) if site.has("temperature") else 1.0
-    is_large = site.operands[0].size >= MIN_VALUES and scores[-1] >= _MIN_WIDTH
+    is_large = site.has_values_for_native() and scores[-1] >= _MIN_WIDTH
     is_usual = not site.has("dtype") and rate is not None and temperature > 0
     if not (is_usual and (is_large or site.reads_bfloat16) and _takes_mask(site, masking)):
         return None

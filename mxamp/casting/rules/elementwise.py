@@ -116,5 +116,5 @@ def _as_it_comes(site: Site, name: str, **settings: Any) -> Lowering | None:
         return None
     if site.reads_bfloat16 and site.role:
         return site.native(name, REAL, FOLLOWS, **settings)
-    is_large = site.operands[0].size >= MIN_VALUES
+    is_large = site.has_values_for_native()
     return site.native(name, WIDE, _FASTER, **settings) if is_large else None

@@ -23,7 +23,7 @@ def _layer_norm(site: Site) -> Lowering | None:
         return None
     rate = dropout_rate(site, site.attrs["dropout"]) if "dropout" in site.attrs else 0.0
     fits = all(shape == site.shapes[0] for shape in site.shapes[3:])
-    if rate is None or not fits or site.operands[0].size < MIN_VALUES // 8:
+    if rate is None or not fits or not site.has_values_for_native(MIN_VALUES // 8):
         return None
     reason = "it computes in float32, where mxamp's kernel is faster than MXNet's"
     return site.native("layer_norm", WIDE, reason, eps=float(site.attrs.get("eps", 1e-5)), p=rate)

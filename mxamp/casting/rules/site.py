@@ -63,6 +63,10 @@ class Site:
         data = self.operands[0]
         return self.call.in_graph and data.dtype == BFLOAT16 and not data.has_fixed_shape
 
+    def has_values_for_native(self, least: int = MIN_VALUES) -> bool:
+        """A single call has Python's time to win back too."""
+        return self.operands[0].size >= (least if self.call.in_graph else 16 * MIN_VALUES)
+
     def can_be_native(self, multiplies: bool = False, indices: Sequence[int] = ()) -> bool:
         """`indices` are the positions of operands that need not be floats."""
         operators = self.backend.kernels.operators
