@@ -6,6 +6,7 @@ For a small model, asking the rules each time would take as long as the operator
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 
 from mxamp._mxnet import NDArray, mx
@@ -16,6 +17,7 @@ from mxamp._util.runtime import runtime
 from mxamp.casting import scope, table
 from mxamp.casting.decisions import Layer
 from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS
+from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
 _MAY_CHANGE = table.LOW | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
 _MAX_REMEMBERED = 4096
@@ -65,6 +67,8 @@ def key_of(arrays: Iterable[NDArray], *more: Hashable) -> Hashable:
 def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> bool:
     if not is_open():
         return False
+    if op in FASTER_ALONE and inputs and math.prod(inputs[0].shape) < MIN_VALUES_ALONE:
+        return True
     return op not in _MAY_CHANGE or _unchanged.recalls(_call_key(op, inputs, values))
 
 

@@ -16,7 +16,13 @@ from typing import Any, NamedTuple
 
 from mxamp._mxnet import Block, NDArray, mx
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
-from mxamp._mxnet.gluon import TracedBlock, attributes_of, descendants, is_hybridized_or_hooked
+from mxamp._mxnet.gluon import (
+    TracedBlock,
+    attributes_of,
+    children,
+    descendants,
+    is_hybridized_or_hooked,
+)
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.casting.backends import backends_for
@@ -72,11 +78,10 @@ _traces = runtime.process_state(_Traces)
 
 def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
     """The block's result, or None if it has to be called in the ordinary way."""
-    if not (
-        _is_stock(block) and len(args) == 1 and type(args[0]) in (mx.nd.NDArray, mx.np.ndarray)
-    ):
+    may_convolve = children(block) or isinstance(block, _CONVOLUTION)
+    if not (may_convolve and _is_stock(block)) or is_hybridized_or_hooked(block):
         return None
-    if is_hybridized_or_hooked(block):
+    if len(args) != 1 or type(args[0]) not in (mx.nd.NDArray, mx.np.ndarray):
         return None
     blocks = list(descendants(block))
     if not (any(isinstance(x, _CONVOLUTION) for x in blocks) and _is_wanted(args[0])):

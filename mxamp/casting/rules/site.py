@@ -19,6 +19,7 @@ REAL, ROUNDED, WIDE = stored(BFLOAT16), rounded(BFLOAT16), stored(FLOAT32)
 NEGLIGIBLE_WORK = 2**21
 # Below this many values, calling one of mxamp's operators costs more than it saves.
 MIN_VALUES = 2**11
+MIN_VALUES_ALONE = 2**15  # a single call has Python's time to win back too
 
 NO_BFLOAT16 = "this CPU has no bfloat16 instructions"
 TOO_SMALL = "it is too small to gain"
@@ -64,8 +65,7 @@ class Site:
         return self.call.in_graph and data.dtype == BFLOAT16 and not data.has_fixed_shape
 
     def has_values_for_native(self, least: int = MIN_VALUES) -> bool:
-        """A single call has Python's time to win back too."""
-        return self.operands[0].size >= (least if self.call.in_graph else 16 * MIN_VALUES)
+        return self.operands[0].size >= (least if self.call.in_graph else MIN_VALUES_ALONE)
 
     def can_be_native(self, multiplies: bool = False, indices: Sequence[int] = ()) -> bool:
         """`indices` are the positions of operands that need not be floats."""
