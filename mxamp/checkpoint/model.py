@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Callable, Literal, NamedTuple
 
 from mxamp._mxnet import Block, NDArray
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
@@ -17,6 +17,8 @@ from mxamp.checkpoint.labels import is_label, state_names, without_loss_layers
 from mxamp.checkpoint.unfolding import is_fused, unfolded
 from mxamp.graph.ir import Graph
 from mxamp.graph.rewrite import with_dtypes, with_shapes
+
+import numpy
 
 Pooling = Literal["valid", "full"]
 
@@ -60,6 +62,8 @@ class Model:
     zero_states: tuple[str, ...] = ()  # states that nobody gave, and that are treated as labels
     block: Block | None = None  # that the graph was traced from
     as_saved: Graph | None = None  # with its fused layers, if `graph` has them unfolded
+    # For a block that is not hybrid: whether its code makes the same graph for these inputs.
+    holds_for: Callable[[Mapping[str, numpy.ndarray]], bool] | None = None
 
     @cached_property
     def inference_graph(self) -> Graph:

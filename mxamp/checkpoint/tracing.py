@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Callable, Union, cast
 
 from mxamp._mxnet import Block, NDArray, Symbol, containers, mx
 from mxamp._mxnet.arrays import as_nd, in_current_front_end
+from mxamp._mxnet.dtypes import dtype_of
 from mxamp._mxnet.patches.hooks import Handlers, hook_replacements
 from mxamp._util.runtime import Patch, runtime
 from mxamp.casting.control import autocast
@@ -86,8 +88,11 @@ def read_block(
     model = model_of_block(block, trace, constants)
     model = replace(model, graph=call.with_named_outputs(model.graph))
     params = {name: array.as_in_context(mx.cpu()) for name, array in model.params.items()}
-    if is_recorded:
-        model = replace(model, notes=(*model.notes, _RECORDED))
+    if is_recorded and example is not None:
+        named = dict(zip(trace.input_names, example))
+        fingerprint, is_numpy = _fingerprint(trace, constants), mx.util.is_np_array()
+        holds_for = partial(_records_alike, block, named, fingerprint, is_numpy)
+        model = replace(model, notes=(*model.notes, _RECORDED), holds_for=holds_for)
     order = tuple(name for name in trace.input_names if name not in labels)
     return replace(model, params=params, input_order=order), trace.structure.outputs
 
@@ -133,7 +138,7 @@ def _recorded_trace(
     for array in inputs:
         array.attach_grad()  # only what depends on such an array is recorded
     recording = mx.autograd.record(train_mode=False)
-    with containers.unhybridized(block), _operands() as operands, recording:
+    with containers.unhybridized(block), _operands() as (operands, copies), recording:
         outputs, nesting = containers.flatten(call(*inputs))
     input_names = containers.default_input_names(len(inputs))
     params = {name: param.list_data()[0] for name, param in block.collect_params().items()}
@@ -145,8 +150,10 @@ def _recorded_trace(
         graph = Graph.from_symbol(mx.sym.Group([_symbol_of(output) for output in outputs]))
     except mx.MXNetError as error:
         raise ValueError(problem) from error
-    constants = {}
+    constants, copied = {}, {_variable_of(array): dtype_of(array) for array in copies}
     for node in graph.nodes:
+        if node.op == "_copyto" and node.name in copied:  # `astype` copies into another dtype
+            node.op, node.attrs = "Cast", {"dtype": copied[node.name]}
         if node.op in ("_CachedOp", "_CustomFunction"):
             raise ValueError(problem)
         if not node.is_variable:
@@ -164,6 +171,28 @@ def _recorded_trace(
     return containers.Trace(input_names, graph.to_symbol(), structure), constants
 
 
+def _fingerprint(trace: containers.Trace, constants: Mapping[str, NDArray]) -> list[object]:
+    """All of a recorded graph but its names, which are new in each call."""
+    nodes = Graph.from_symbol(trace.symbol).nodes
+    steps = [(node.op, node.attrs) for node in nodes if not node.is_variable]
+    return [*steps, *((x.shape, x.asnumpy().tobytes()) for x in constants.values())]
+
+
+def _records_alike(
+    block: Block,
+    example: Mapping[str, AnyArray],
+    fingerprint: list[object],
+    is_numpy: bool,
+    inputs: Mapping[str, numpy.ndarray],
+) -> bool:
+    try:
+        with autocast(enabled=False), mx.util.np_array(is_numpy):
+            arrays = _on_device_of(block, [inputs.get(name, x) for name, x in example.items()])
+            return _fingerprint(*_recorded_trace(_WithoutDicts(block), arrays)) == fingerprint
+    except Exception:  # the block's own code, which may refuse a size in any way
+        return False
+
+
 def _symbol_of(array: NDArray) -> Symbol:
     return mx.autograd.get_symbol(as_nd(array))
 
@@ -176,16 +205,19 @@ def _variable_of(array: NDArray) -> str | None:
 
 
 @contextmanager
-def _operands() -> Iterator[list[NDArray]]:
-    """Collects the inputs of every operator, since the record holds their names only."""
+def _operands() -> Iterator[tuple[list[NDArray], list[NDArray]]]:
+    """Collects every operator's inputs and every copy, since the record holds their names only."""
     arrays: list[NDArray] = []
+    copies: list[NDArray] = []
 
     def note(
         op: str, inputs: Sequence[NDArray], attrs: object, out: object, run: Callable[..., object]
     ) -> object:
         arrays.extend(inputs)
+        if op == "_copyto" and isinstance(out, mx.nd.NDArray):
+            copies.append(out)
         return run(inputs, out)
 
     handlers = Handlers(note, lambda block, op: op, lambda group, index, inputs, bind: bind())
     with runtime.holding(Patch(lambda: hook_replacements(handlers))):
-        yield arrays
+        yield arrays, copies

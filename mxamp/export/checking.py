@@ -120,11 +120,13 @@ class Exporter:
                     )
 
     def _try(self, dimension: Dimension, whole: Runner, probe: Runner) -> Trial | None:
-        """None if MXNet itself refuses that size."""
+        """None if MXNet itself refuses that size, or a block's code makes another graph for it."""
         model = self._samples.model
         arrays = {name: to_numpy(self._samples.batches[0][name]) for name in model.inputs}
         for name, axis in dimension.axes:
             arrays[name] = numpy.take(arrays[name], range(dimension.other), axis, mode="wrap")
+        if model.holds_for is not None and not model.holds_for(arrays):
+            return None
         try:
             comparison = Comparison(self._samples._replace(batches=[batch_on_cpu(model, arrays)]))
         except AmpError:

@@ -30,7 +30,7 @@ def evidence(report: Report) -> str:
         text = f"Compared with the original on {samples} in onnxruntime, with {how}."
     checks = [each for each in report["onnx"]["other_sizes"] if each["passed"]]
     sizes = ", ".join(f"{each['axis']}={each['extent']}" for each in checks)
-    if report["onnx"]["draws"] and all(each["passed"] for each in report["onnx"]["draws"]):
+    if report["onnx"].get("draws") and all(each["passed"] for each in report["onnx"]["draws"]):
         text += " Its draws have MXNet's distributions."
     return f"{text} It also agrees at {sizes}." if sizes else text
 
@@ -62,7 +62,7 @@ def output_cells(output: OutputResult) -> tuple[str, str, str]:
         remark += f" around the selection in {some(reversed(output['selected_by']), 2)}"
         if output["selection_agreement"] is not None:
             remark += f"; {output['selection_agreement']:.1%} of the picks agree"
-    if output["is_random"]:
+    if output.get("is_random"):
         remark += "; with the original's draws"
     return output["name"], error_text(output["error"]), remark
 

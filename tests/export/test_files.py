@@ -266,3 +266,18 @@ def test_the_search_is_repeated_if_onnxruntime_only_just_misses(monkeypatch, tmp
     monkeypatch.setitem(TRANSLATORS, "LeakyReLU", wrong)
     report = export_onnx(*files[:2], "model.onnx", data=files.data, tolerance=tolerance)
     assert report["passed"] and 0 < len(report["float32_layers"]) < 16
+
+
+def test_astype_in_a_block_that_is_not_hybrid_is_a_cast():
+    def whole(F, dense, x):
+        return dense((x * x.shape[1]).astype("int32").astype("float32").copy())
+
+    net, x = Wrapped(whole, nn.Dense(3)), normal(4, 5)
+    assert "not hybrid" in exported(net, x, dtype="float32")["notes"][0]
+    assert worst_error(run_onnx("model.onnx", x), as_numpy(net(mx.nd.array(x)))) < 1e-5
+
+
+def test_an_extent_that_python_code_reads_is_not_dynamic():
+    net = Wrapped(lambda F, dense, x: dense(x.sum(axis=1) / x.shape[1]), nn.Dense(3))
+    (port,) = exported(net, normal(4, 6, 5), dtype="float32")["onnx"]["inputs"]
+    assert port["shape"] == ["batch", 6, 5]

@@ -148,7 +148,9 @@ def by_family(ops):
 @pytest.mark.parametrize("is_sweep", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_translation_agrees_with_mxnet_at_every_size_that_it_declares(ops, is_sweep, tmp_path):
     for op in ops:
-        count = 1 + len(drawn(op, 0)[1])  # the more attributes, the more cases
+        attrs = drawn(op, 0)[1]
+        # The more attributes, the more cases. A distribution costs many runs.
+        count = 1 if is_random(op, attrs) else 1 + len(attrs)
         for seed in range(count, 5 * count) if is_sweep else range(count):
             check(op, seed, tmp_path / "model.onnx")
 

@@ -70,6 +70,7 @@ def _learned_shift(op: Operation, axis: int) -> str:
     scaled = numpy.arange(count, dtype=numpy.float32) / numpy.float32(count)
     parts = (scaled * numpy.float32(op.integer("part_size") or count)).astype(numpy.int64)
     classes = numpy.arange(outputs, dtype=numpy.int64) // (outputs // (op.pinned(1, 2) // 2))
+    op.pinned(2, 2), op.pinned(3, 2)  # MXNet takes them to be `part_size`, and does not check
     shifts = op("Gather", op.inputs[2], 2 * classes + 1 - axis, axis=1)
     shifts = op("Gather", op("Gather", shifts, parts, axis=2), parts, axis=3)
     return op("Mul", shifts, op.number("trans_std"))
