@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -100,10 +101,10 @@ class CastGraph:
 
     def decisions_for(self, shapes: Shapes) -> list[Decision] | None:
         """None if these shapes of the variables call for another graph."""
-        try:
-            inferred = self._symbol.infer_shape_partial(**shapes)[1] or ()
-        except mx.MXNetError:
-            return None
+        inferred = None
+        with suppress(mx.MXNetError):  # running the graph will report it
+            inferred = self._symbol.infer_shape_partial(**shapes)[1]
+        inferred = inferred or [None] * len(self._entries)
         found = [shape if shape and min(shape) > 0 else None for shape in inferred]
         if [len(shape or ()) for shape in found] != self._ranks:
             return None

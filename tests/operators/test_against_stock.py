@@ -91,6 +91,23 @@ def products():
     return Model(function, dense()), [(32, LENGTH, WIDTH), (1, LENGTH, LENGTH)], {"matmul", "add"}
 
 
+def many_axes():
+    def function(F, layers, x):
+        parts = F.transpose(layers[0](x).reshape((0, 0, 2, HEADS, -1)), (2, 0, 3, 1, 4))
+        a, b = (F.squeeze(F.expand_dims(each, 1), 1) for each in F.split(parts, 2, 0, True))
+        return layers[1](F.Dropout(F.batch_dot(a * 0.5, b, transpose_b=True), 0.1))
+
+    return Model(function, dense(2 * WIDTH), dense(7)), [(BATCH, LENGTH, WIDTH)], {"matmul"}
+
+
+def upsampling():
+    layers = (
+        nn.Conv2DTranspose(6, 4, 2, 1, groups=2, in_channels=4),
+        nn.Conv2DTranspose(5, 3, 2, 1, 1, use_bias=False),
+    )
+    return Model(lambda F, layers, x: layers(x), *layers), [(3, 4, 7, 5)], set()
+
+
 def layer(kind, **settings):
     def function(F, layers, x, *states):
         outputs, states = layers[0](x, list(states)) if states else (layers[0](x), [])
@@ -126,6 +143,8 @@ MODELS = {
     **{f"encoder-{kind}": lambda kind=kind: encoder(kind) for kind in ("length", "add", "where")},
     "decoder": decoder,
     "products": products,
+    "many-axes": many_axes,
+    "upsampling": upsampling,
     "lstm": lambda: layer(rnn.LSTM, num_layers=2, bidirectional=True),
     "gru": lambda: layer(rnn.GRU, num_layers=2),
     "tanh": lambda: layer(rnn.RNN, activation="tanh", bidirectional=True),
@@ -212,7 +231,7 @@ def test_training_agrees(name, flags, grad_req, form):
     for key, got in gradients.items():
         want = passes[1][key] + (grad_req == "add") * passes[0][key]
         assert np.linalg.norm(got - want) < 3 * form[1] * (np.linalg.norm(want) + 0.01 * largest)
-    if flags is not None:
+    if flags == {}:  # the profiler cuts short the names of operators that run in bulk
         assert {f"_mxamp_{op}" for op in ops} <= set(ran)
 
 
@@ -253,7 +272,9 @@ def test_attention_is_one_operator_between_its_products(kind, form):
         lambda F, x: F.softmax(x, dtype="float32"),
         lambda F, x: F.Dropout(x, 0.5, axes=(1,)),
         lambda F, x: F.LayerNorm(x, F.ones(64), F.ones(64), axis=1),
-        lambda F, x: F.LayerNorm(x, F.ones(64), F.ones(64), output_mean_var=True)[2],
+        lambda F, x: F.broadcast_mul(
+            *F.LayerNorm(x, F.ones(64), F.ones(64), output_mean_var=True)[:2]
+        ),
         lambda F, x: F.linalg.gemm2(x, x, axis=0, transpose_b=True),
         lambda F, x: F.dot(x, x),
         lambda F, x: F.cast(F.softmax(F.cast(x, "float64")), "float32"),

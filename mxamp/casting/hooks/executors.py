@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Callable
 
@@ -20,6 +20,7 @@ from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Graph, Node
 from mxamp.graph.rewrite import with_shapes
 from mxamp.graph.shapes import Shapes
+from mxamp.graph.types import has_low_values
 
 
 @contextmanager
@@ -55,8 +56,7 @@ def bind_executor(group: Any, index: int, inputs: Sequence[Any], bind: Callable[
     group.arg_names = group.symbol.list_arguments()
     group.grad_req[loss_layers.SCALE_VARIABLE] = "null"
     try:
-        # For inference MXNet would fold BatchNorm into rounded weights, and again in every call.
-        with without_fusion() if planner.is_real and not group.for_training else nullcontext():
+        with planner.binding(group.symbol):
             executor = bind()
     finally:
         group.symbol = symbol
@@ -93,7 +93,7 @@ class _Planner:
         self._grad_req = group.grad_req
         backends, groups = placed_backends(*self._placement)
         backend = backends.of(policy.dtype)
-        self.is_real = backend.has_bfloat16 and policy.dtype != FLOAT32
+        self._is_real = backend.has_bfloat16
         self.depends_on_shapes = backend.runs_on_cpu and not backend.is_emulation
         self._options = Options(
             policy,
@@ -110,6 +110,15 @@ class _Planner:
         self._by_text: dict[str, Symbol] = {}
         self.first_symbol = self._symbol_for(shapes)
 
+    def binding(self, symbol: Symbol) -> AbstractContextManager[None]:
+        """For inference MXNet would fold BatchNorm into rounded weights, again in every call."""
+        infers = self._is_real and not self._options.training
+        return (
+            without_fusion()
+            if infers and has_low_values(Graph.from_symbol(symbol))
+            else nullcontext()
+        )
+
     def fitted(self, executor: Any, shapes: Shapes) -> Any:
         """`executor`, or one on the same arrays if these shapes call for another plan."""
         symbol = self._symbol_for(shapes)
@@ -118,7 +127,7 @@ class _Planner:
         ctx, group2ctx = self._placement
         grads = {name: grad for name, grad in executor.grad_dict.items() if grad is not None}
         arrays = executor.arg_dict, grads or None, self._grad_req, executor.aux_dict
-        with without_fusion() if self.is_real and not grads else nullcontext():
+        with self.binding(symbol):
             return symbol.bind(ctx, *arrays, group2ctx, shared_exec=executor)
 
     def _symbol_for(self, shapes: Shapes) -> Symbol:

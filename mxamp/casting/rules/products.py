@@ -20,7 +20,7 @@ _MIN_WORK = 32 * MIN_VALUES
 
 @rule(*_BATCHED, "dot", "_np_dot")
 def _matmul(site: Site) -> Lowering | None:
-    if not site.is_product:
+    if not site.is_product or site.has("forward_stype"):
         return None
     is_dot = site.call.op not in _BATCHED
     # Inference in a graph casts and reorders a weight once, if it is a dense layer's.
