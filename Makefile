@@ -8,7 +8,7 @@ SOURCES = pyproject.toml setup.py $(shell find mxamp/kernels/csrc -type f)
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 TESTS = not horovod and not ecosystem
 
-.PHONY: demo test test-all test-horovod test-ecosystem lint docs bench clean
+.PHONY: demo test test-all test-old-numpy test-horovod test-ecosystem lint docs bench clean
 .PRECIOUS: %/bin/python
 
 demo: .venv/demo.installed
@@ -19,6 +19,12 @@ test: .venv/dev.installed
 
 test-all: .venv/dev.installed
 	$(PYTEST) -m '$(TESTS)'
+
+# Old libraries need numpy 1.23, which has no wheels for Python 3.12.
+test-old-numpy: .venv/dev.installed
+	.venv/bin/pip install --quiet --upgrade --no-deps --target build/old-numpy numpy==1.23.5
+	PYTHONPATH=$(CURDIR)/build/old-numpy $(PYTEST) -m 'not slow and $(TESTS)' tests/released tests/scaling \
+		tests/tools/test_run.py tests/training/test_automatic.py tests/training/test_saving.py
 
 lint: .venv/dev.installed
 	.venv/bin/ruff check .
