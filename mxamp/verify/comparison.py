@@ -229,10 +229,9 @@ class Comparison:
         errors, node = list(map(self._distance, inputs)), cut.node
         if node.op == "_contrib_box_nms" and math.isfinite(errors[0]):
             # Large coordinates must hide no error in the scores beside them.
-            columns = range(inputs[0][0][0].shape[-1])
-            errors += [
-                self._distance([(a[..., i], b[..., i]) for a, b in inputs[0]]) for i in columns
-            ]
+            tables = [_by_sample(pair, batch) for pair, batch in zip(inputs[0], self._batches)]
+            for column in range(tables[0][0].shape[-1]):
+                errors.append(self._distance([(a[..., column], b[..., column]) for a, b in tables]))
         if node.op.endswith(("argmax", "argmin")) and node.attrs.get("axis", "None") != "None":
             sign = 1 if node.op.endswith("max") else -1
             scores = [(sign * a, sign * b) for a, b in inputs[0]]
@@ -289,6 +288,14 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
     else:
         axis = None
     return axis if axis is not None and shape[axis] > 1 else None
+
+
+def _by_sample(boxes: Pair, batch: Mapping[str, NDArray]) -> Pair:
+    """As (sample, box, column). An R-CNN has a table for each class of each picture."""
+    original, other = boxes
+    samples = math.gcd(len(original), len(next(iter(batch.values()))))
+    shape = (samples, -1, original.shape[-1])
+    return original.reshape(shape), other.reshape(shape)
 
 
 def _is_same_kind(original: numpy.ndarray, other: numpy.ndarray) -> bool:

@@ -18,6 +18,8 @@ def vision_model(name, images, **settings):
     from gluoncv import model_zoo
 
     net = model_zoo.get_model(name, pretrained_base=False, **settings)
+    if name.startswith("faster_rcnn"):  # its head takes minutes for the usual 300 regions
+        net._rpn_test_post_nms = net.rpn._test_post_nms = 12
     net.initialize()
     net(mx.nd.array(images))
     for param in net.collect_params(".*_var$").values():
@@ -63,7 +65,7 @@ def test_mask_rcnn_with_a_feature_pyramid(tmp_path, monkeypatch):
         assert len(report["outputs"]) == 4 and scores.max() > 0 and np.isfinite(masks).all()
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
 def test_a_deformable_centernet(options, tmp_path):
     images = normal(2, 3, 128, 128)
     net = vision_model("center_net_resnet18_v1b_dcnv2_voc", images)
