@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -163,6 +164,21 @@ def attach_gradients(param: Any) -> None:
             param._grad = [call("zeros_like", array) for array in param._data]
         mx.autograd.mark_variables(param._data, param._grad, param.grad_req)
         leaves.note_parameter_change()
+
+
+@contextmanager
+def spare_gradients(params: Iterable[Any]) -> Iterator[list[NDArray]]:
+    """Meanwhile the parameters are views with gradients of their own, which this yields."""
+    own = {param: param._data for param in params if param._grad}
+    try:
+        for param, arrays in own.items():
+            param._data = [array.detach() for array in arrays]
+            spares = [call("zeros_like", grad) for grad in param._grad]
+            mx.autograd.mark_variables(param._data, spares)
+        yield [array for param in own for array in param._data]
+    finally:
+        for param, arrays in own.items():
+            param._data = arrays
 
 
 def forget_kvstore_copy(param: Any) -> None:

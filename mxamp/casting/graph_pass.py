@@ -300,7 +300,8 @@ class CastPass:
             self._shapes.get(self._twins[old]),
             has_fixed_shape=node in self._weights,
             is_sparse=value.sparse,
-            is_computed=not value.entry.node.is_variable,
+            # `diagnose` gets gradients by `autograd.grad`, for which no weight is like a variable.
+            is_computed=self._options.marks_layers or not value.entry.node.is_variable,
             is_blocked=value.is_blocked,
             may_need_gradient=self._options.training and node not in self._constant,
             may_be_frozen=node in self._frozen,

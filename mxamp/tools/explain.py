@@ -6,12 +6,13 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
-from mxamp._mxnet import Block, containers, mx
+from mxamp._mxnet import Block, NDArray, containers, mx
 from mxamp._mxnet.dtypes import FLOAT32
-from mxamp._mxnet.gluon import gradient_arrays, stored_arrays
-from mxamp._mxnet.patches.autograd import has_derivative
+from mxamp._mxnet.gluon import spare_gradients
+from mxamp._mxnet.patches.autograd import backward_in_predict_mode, has_derivative
 from mxamp.casting import scope
 from mxamp.casting.control import precision
 from mxamp.casting.decisions import Layer
@@ -19,8 +20,8 @@ from mxamp.casting.usage import Usage
 from mxamp.errors import AmpError
 from mxamp.report.text import table_lines
 from mxamp.training.diagnosing import nothing_changed
-from mxamp.training.step.measuring import gradients_aside
 
+_MAX_ROWS = 60  # that are all printed
 _SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 1.0, 3, 50
 
 
@@ -28,13 +29,20 @@ class Explanation(dict[str, Any]):
     """A dict that prints as a table."""
 
     def __repr__(self) -> str:
-        keys = ("name", "op", "dtype", "kernel")
+        keys, shown = ("name", "op", "dtype", "kernel"), self["layers"]
+        if len(shown) > _MAX_ROWS:
+            shown = [x for x in shown if x["share"] or x["kernel"] != "MXNet"]
+        others = len(self["layers"]) - len(shown)
         rows = [
             [*(row[key] for key in keys), f"{row['share']:.0%}" * bool(row["share"]), row["reason"]]
-            for row in self["layers"]
+            for row in shown
         ]
         lines = [
             *table_lines(("Layer", "Operator", "Dtype", "Kernel", "Work", "Reason"), rows),
+            *(
+                [f'{others} more layers, with no product, run on MXNet; see ["layers"].']
+                * bool(others)
+            ),
             "",
             f"{self['low_share']:.0%} of the work runs in low precision. "
             f"Measured speed over float32: {self['speedup']:.2f}x.",
@@ -74,10 +82,15 @@ def explain(block: Block, *inputs: object) -> dict[str, Any]:
     if not isinstance(block, mx.gluon.Block) or not inputs:
         raise TypeError("explain takes a Gluon Block and a batch, as in explain(net, x)")
     trains, recorded_float16 = mx.autograd.is_recording(), scope.process.has_recorded_float16
+    params = list(block.collect_params().values())
     try:
-        with mx.autograd.pause(), nothing_changed(list(block.collect_params().values())):
-            layers = _layers(block, inputs, trains)
-            speedup = _speedup(block, inputs, trains)
+        with mx.autograd.pause(), nothing_changed(params):
+            with _present_scope(block):
+                _run(block, inputs, None)  # a first call may still initialise parameters
+            # `autograd.grad` would need no spares, but it crashes on a transposed convolution.
+            with spare_gradients(params) if trains else nullcontext() as weights:
+                run = partial(_run, block, inputs, weights)
+                layers, speedup = _layers(block, run), _speedup(block, run)
     finally:
         scope.process.has_recorded_float16 = recorded_float16
     usage = Usage()
@@ -91,20 +104,20 @@ def explain(block: Block, *inputs: object) -> dict[str, Any]:
     return Explanation(layers=rows, speedup=speedup, low_share=usage.low_share, advice=advice)
 
 
-def _present_scope() -> AbstractContextManager[None]:
-    """Opened again, so that a block without parameters counts as a model too."""
+def _present_scope(block: Block) -> AbstractContextManager[None]:
+    """Opened again for a block without parameters, which would not count as a model."""
     policy = scope.current_policy()
-    return precision(policy.dtype) if policy else nullcontext()
+    return (
+        precision(policy.dtype) if policy and not block.collect_params().keys() else nullcontext()
+    )
 
 
-def _layers(block: Block, inputs: tuple[object, ...], trains: bool) -> list[Layer]:
+def _layers(block: Block, run: Callable[[], None]) -> list[Layer]:
     layers: list[Layer] = []
-    with _present_scope():
-        _run(block, inputs, trains)  # a first call may still initialise parameters
     # With casting off, and unless the block was cast, only a float32 scope sees its operators.
-    for opened in (_present_scope(), precision(FLOAT32)):
+    for opened in (_present_scope(block), precision(FLOAT32)):
         with opened, _observed_by(layers.extend):
-            _run(block, inputs, trains)
+            run()
         if layers:
             return layers
     raise AmpError(
@@ -122,13 +135,13 @@ def _observed_by(observer: scope.Observer) -> Iterator[None]:
         scope.thread.observer = before
 
 
-def _speedup(block: Block, inputs: tuple[object, ...], trains: bool) -> float:
+def _speedup(block: Block, run: Callable[[], None]) -> float:
     """The two take turns, so that the machine's load hits both alike."""
 
     def seconds(opened: AbstractContextManager[None]) -> float:
         with opened:
             start = time.perf_counter()
-            _run(block, inputs, trains)
+            run()
             return time.perf_counter() - start
 
     ratios: list[float] = []
@@ -136,23 +149,18 @@ def _speedup(block: Block, inputs: tuple[object, ...], trains: bool) -> float:
     while len(ratios) <= _MIN_ROUNDS or (
         time.perf_counter() < deadline and len(ratios) < _MAX_ROUNDS
     ):
-        ratios.append(seconds(precision(None)) / seconds(_present_scope()))
+        ratios.append(seconds(precision(None)) / seconds(_present_scope(block)))
     return statistics.median(ratios[1:])
 
 
-def _run(block: Block, inputs: tuple[object, ...], trains: bool) -> None:
+def _run(block: Block, inputs: tuple[object, ...], weights: list[NDArray] | None) -> None:
+    """With `weights`, the backward pass to them too."""
     # An input may be part of the caller's own record, which a backward pass would free.
-    with mx.autograd.record(train_mode=False) if trains else nullcontext():
+    with nullcontext() if weights is None else mx.autograd.record(train_mode=False):
         result = block(*map(_detached, inputs))
-    params = block.collect_params().values()
-    weights = [x for param in params if gradient_arrays(param) for x in stored_arrays(param)]
-    outputs = (
-        containers.flatten(list(result.values()) if isinstance(result, dict) else result)[0]
-        if trains
-        else ()
-    )
-    if heads := [y for y in outputs if has_derivative(y)]:
-        gradients_aside(heads, weights, train_mode=False)
+    if weights:
+        outputs = containers.flatten(list(result.values()) if isinstance(result, dict) else result)
+        backward_in_predict_mode(list(filter(has_derivative, outputs[0])), weights)
     mx.nd.waitall()
 
 

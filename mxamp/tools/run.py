@@ -139,6 +139,8 @@ def _print_summary(
 def _work_done(usage: Usage) -> Iterator[str]:
     if usage.total:
         yield f"{usage.low_share:.0%} of the work ran in low precision"
+    if own := sum(layer.kernel.startswith("mxamp") for layer in usage.layers.values()):
+        yield f"{count(own, 'layer')} ran on mxamp's own operators"
     for obstacle in usage.obstacles()[:1]:
         yield f"largest obstacle: {obstacle}"
     if apart := usage.not_hybridized():
@@ -155,8 +157,8 @@ def _backend(dtype: str) -> str:
     if dtype == FASTEST:
         is_real, reason = bfloat16_choice()
         on_cpu = f"{'bfloat16 or float32 for each layer' if is_real else 'float32'} ({reason})"
-        operators = cpu_choice()[0].operators
-        on_cpu += f"; {operators.missing_products or 'own operators where they are faster'}"
+        if missing := cpu_choice()[0].operators.missing_products:
+            on_cpu += f"; {missing}"
         return f"real float16 on a GPU; elsewhere {on_cpu}" if gpus() else on_cpu
     if dtype == "bfloat16":
         is_real, reason = bfloat16_choice()

@@ -148,3 +148,17 @@ def test_diagnose_sees_each_operator_of_a_model_that_would_be_fused(bfloat16_mod
 def test_what_is_stored_needs_a_real_dtype(call):
     with pytest.raises(ValueError, match="'float16' or 'bfloat16', got 'fastest'"):
         call()
+
+
+def test_a_gradient_penalty_passes_through_dropout(without_bfloat16):
+    def penalty_gradient(enabled):
+        mx.random.seed(0)
+        x = nd.random.normal(shape=(256, 256))
+        x.attach_grad()
+        with mxamp.autocast("fastest", enabled), autograd.record():
+            (slope,) = autograd.grad(nd.Dropout(nd.sin(x)), [x], create_graph=True)
+            penalty = slope * slope
+        penalty.backward()
+        return values_of(x.grad)
+
+    np.testing.assert_allclose(penalty_gradient(True), penalty_gradient(False), rtol=1e-6)

@@ -95,6 +95,27 @@ def test_fastest_names_its_kernels(has_bfloat16, monkeypatch):
     assert ("too small" if has_bfloat16 else "no bfloat16") in rows[-1]["reason"]
 
 
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_transposed_convolution_can_be_timed_and_diagnosed(hybrid):
+    net, x = nn.Conv2DTranspose(16, 2, 2), nd.ones((2, 8, 4, 4))
+    net.initialize()
+    net.hybridize(hybrid)
+    mxamp.init("fastest")
+    with autograd.record():
+        assert mxamp.explain(net, x)["speedup"] > 0
+    assert not values_of(net.weight.grad()).any()
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+    assert mxamp.diagnose(trainer, lambda: net(x))["layer"] is None
+
+
+@pytest.mark.parametrize("dtype", ["fastest", "float16"])
+def test_a_cast_block_is_explained_as_it_runs_under_init(dtype):
+    net, x = model(True)
+    mxamp.init(dtype)
+    net.cast("bfloat16")
+    assert by_name(mxamp.explain(net, x))["dense_fwd"]["dtype"] == "bfloat16"
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="Block and a batch"):
         mxamp.explain(nn.Dense(1))

@@ -123,6 +123,14 @@ def free_record(heads: Sequence[NDArray]) -> None:
     _run(_PLAIN_BACKWARD, heads, [None] * len(heads), 1, _handles([anchor]), flags)
 
 
+def backward_in_predict_mode(heads: Sequence[NDArray], leaves: Sequence[NDArray]) -> None:
+    """A pass that no handler sees. It is not run if it would write other gradients than theirs."""
+    reached = {name for head in heads for name in mx.autograd.get_symbol(head).list_inputs()}
+    written = set(filter(has_gradient_array, reached))
+    if written and written <= set(map(recorded_name, leaves)):
+        _run(_PLAIN_BACKWARD, heads, [None] * len(heads), 0, None, (ctypes.c_int(0),) * 3)
+
+
 def borrowed(address: int) -> NDArray:
     return mx.nd.sparse._ndarray_cls(_copied_handle(address))
 
@@ -148,8 +156,8 @@ def _run(
     except mx.MXNetError as error:
         if _NO_SECOND_DERIVATIVE.search(str(error)):
             raise SecondDerivativeError(
-                "a second derivative, as for a gradient penalty, cannot pass through a cast or a "
-                "hybridized block. Compute that forward pass unhybridized and in float32: under "
+                "a second derivative, as for a gradient penalty, cannot pass through a cast, one "
+                "of mxamp's operators or a hybridized block. Compute that pass unhybridized, under "
                 "mxamp.autocast(enabled=False), or with the block in exclude= or --exclude."
             ) from error
         raise

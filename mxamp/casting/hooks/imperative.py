@@ -187,7 +187,7 @@ def _operand(array: NDArray, dtype: str, is_recording: bool, is_product: bool) -
         None if 0 in shape else shape,
         has_fixed_shape=True,
         is_sparse=is_sparse(array) or (grad is not None and is_sparse(grad)),
-        is_computed=grad is None and not is_frozen,
+        is_computed=(grad is None and not is_frozen) or scope.thread.tap is not None,
         may_need_gradient=is_recording and not is_frozen,
         may_be_frozen=is_frozen,
     )

@@ -30,7 +30,8 @@ def _softmax(site: Site) -> Lowering | None:
     if not (is_usual and (is_large or site.reads_bfloat16) and _takes_mask(site, masking)):
         return None
     is_low = site.call.feeds_products and (site.reads_bfloat16 or _is_for_bfloat16(site))
-    reason = "it computes in float32" + (", and only matrix products read it" if is_low else "")
+    reason = "mxamp's kernel is faster than MXNet's"
+    reason += "; it computes in float32, and only matrix products read it" * is_low
     return site.native(
         "softmax",
         REAL if is_low else WIDE,

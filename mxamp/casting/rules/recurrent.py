@@ -19,8 +19,10 @@ def _rnn(site: Site) -> Lowering | None:
         return None
     layers, mode = int(attrs["num_layers"]), attrs["mode"]
     rate = dropout_rate(site, {"p": attrs.get("p", 0) if layers > 1 else 0})
-    if rate is None or site.flag("use_sequence_length") or any(map(site.has, _UNCOVERED)):
-        return None
+    if site.flag("use_sequence_length") or any(map(site.has, _UNCOVERED)):
+        return site.without_kernel("mxamp's RNN takes no projection, clipping or sequence lengths")
+    if rate is None:
+        return site.without_kernel("mxamp's RNN cannot tell when a Module's dropout applies")
     states = 2 if mode == "lstm" else 1
     steps, batch = site.shapes[0][:2]
     lowering = site.native_product(

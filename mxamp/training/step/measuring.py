@@ -19,12 +19,10 @@ def largest_magnitude(arrays: Iterable[NDArray]) -> float:
     return float(largest) if math.isfinite(largest) else math.inf
 
 
-def gradients_aside(
-    heads: Sequence[NDArray], weights: Sequence[NDArray], train_mode: bool = True
-) -> dict[int, NDArray]:
+def gradients_aside(heads: Sequence[NDArray], weights: Sequence[NDArray]) -> dict[int, NDArray]:
     """The gradients of those `weights` that `heads` depend on, by position. None is written."""
     recorded = [as_nd(head) for head in heads if recorded_name(head)]
     names = {name for head in recorded for name in mx.autograd.get_symbol(head).list_inputs()}
     used = {i: as_nd(weight) for i, weight in enumerate(weights) if recorded_name(weight) in names}
-    found = mx.autograd.grad(recorded, list(used.values()), train_mode=train_mode) if used else ()
+    found = mx.autograd.grad(recorded, list(used.values())) if used else ()
     return dict(zip(used, found))
