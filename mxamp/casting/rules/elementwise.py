@@ -6,9 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mxamp._mxnet.dtypes import FLOAT32
 from mxamp.casting.backends.interface import Platform
-from mxamp.casting.lowering import Apply, Lowering, Native
+from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.policy import Role
 from mxamp.casting.rules.convolution import narrowed
 from mxamp.casting.rules.defaults import FOLLOWS
@@ -83,19 +82,11 @@ def _dropout(site: Site) -> Lowering | None:
     rate = dropout_rate(site, site.attrs)
     if rate == 0 and site.reads_bfloat16 and site.role and site.can_be_native():
         return site.native("activation", REAL, FOLLOWS, function="scale", scale=1.0)
-    lowering = _as_it_comes(site, "dropout", p=rate) if rate else None
-    is_recorded_alone = site.call.training and not site.call.in_graph
-    if lowering and is_recorded_alone and isinstance(lowering.substitute, Native):
-        return lowering._replace(inputs=[WIDE], substitute=_TimesMask(**vars(lowering.substitute)))
-    return lowering
-
-
-class _TimesMask(Native):
-    """Draws only the mask, so that the result can be differentiated twice, as MXNet's can."""
-
-    def __call__(self, apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-        ones = apply("_ones", shape=inputs[0].shape, dtype=FLOAT32)
-        return apply("elemwise_mul", inputs[0], super().__call__(apply, [ones], attrs).detach())
+    # Among dense layers that are called by themselves, MXNet's can carry a gradient penalty.
+    is_among_dense = not site.call.in_graph and len(site.operands[0].shape or ()) == 2
+    if not rate or (site.call.training and is_among_dense):
+        return None
+    return _as_it_comes(site, "dropout", p=rate)
 
 
 def dropout_rate(site: Site, attrs: Mapping[str, Any]) -> float | None:
