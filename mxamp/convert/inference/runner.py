@@ -18,11 +18,10 @@ from mxamp.convert.inference.plan import Plan
 from mxamp.convert.inference.watching import Watch
 from mxamp.graph.ir import Graph
 from mxamp.graph.running import Program, to_numpy
-from mxamp.kernels import scan
 
 import numpy
 
-# Below this sum of squares, of inputs or of weights, no ordinary network overflows float32.
+# Below this sum of squares in each input and weight, no ordinary network overflows float32.
 _ORDINARY = 1e24
 
 
@@ -122,7 +121,7 @@ class Runner:
 
 
 def _is_wild(arrays: Iterable[NDArray]) -> bool:
-    return not scan(list(map(as_nd, arrays))).sum_of_squares() < _ORDINARY
+    return not all(numpy.vdot(values, values) < _ORDINARY for values in map(to_numpy, arrays))
 
 
 def _widened(arrays: Mapping[str, NDArray]) -> dict[str, NDArray]:
