@@ -124,7 +124,7 @@ class CastGraph:
 def _multiplications(call: Call) -> int:
     """Of the forward pass. For the rarer products, such as einsum, it is a lower bound."""
     shapes = [operand.shape for operand in call.operands if operand.shape]
-    if call.op not in table.LOW or len(shapes) < len(call.operands):
+    if call.op not in table.PRODUCTS or len(shapes) < len(call.operands):
         return 0
     first, second = math.prod(shapes[0]), shapes[min(1, len(shapes) - 1)]
     if call.op.startswith("Convolution"):

@@ -158,7 +158,7 @@ class CastPass:
         self._reshaped = {node.inputs[0] for node in graph.nodes if node.op in table.RESHAPES}
         self._awaiting = awaiting_shape(graph)
         self._feeding_products = read_only_by(
-            graph, lambda node: node.op in table.LOW, lambda node: node.op in table.PASSES_ON
+            graph, lambda node: node.op in table.PRODUCTS, lambda node: node.op in table.PASSES_ON
         )
         self._feeding_normalization = read_only_by(
             graph, lambda x: x.op in table.NORMALIZING, lambda x: x.op in table.BEFORE_NORMALIZING

@@ -16,7 +16,7 @@ from mxamp.casting import table
 
 Condition = tuple[str, str, tuple[str, ...]]
 _FOLLOWERS = table.EXACT | table.ROUND_ONCE | table.SUM_IN_FLOAT32
-_WITHOUT_WIDE_INPUTS = (table.LOW | _FOLLOWERS) - {"RNN", "BatchNorm"}
+_WITHOUT_WIDE_INPUTS = (table.PRODUCTS | _FOLLOWERS) - {"RNN", "BatchNorm"}
 
 
 class Role(Enum):
@@ -42,7 +42,7 @@ class Policy:
                 return Role.FLOAT32
         if op in self.low:
             return Role.LOW
-        if op in table.LOW:
+        if op in table.PRODUCTS:
             is_unfit = self.dtype == "float16" and op in table.LOW_IN_BFLOAT16_ONLY
             return Role.FLOAT32 if is_unfit and not conditions else Role.LOW
         if op == "clip" and not table.has_exact_bounds(attrs):

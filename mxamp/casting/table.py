@@ -19,7 +19,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Matrix products: they take low inputs and sum in float32.
-LOW = _names("""
+PRODUCTS = _names("""
     FullyConnected Convolution Convolution_v1 Deconvolution RNN
     dot batch_dot _linalg_gemm _linalg_gemm2
     _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt

@@ -23,7 +23,7 @@ def selecting_nodes(graph: Graph) -> list[Node]:
     # A threshold ahead of further layers is an activation function, and is judged like one.
     feeds_layer: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node.op in table.LOW or node in feeds_layer:
+        if node.op in table.PRODUCTS or node in feeds_layer:
             feeds_layer.update(entry.node for entry in node.inputs)
     return [
         node

@@ -30,7 +30,7 @@ from mxamp.training.overrides import tracked_updates
 from mxamp.training.states import module_states
 from mxamp.training.step.backward import Mark, Pass, run_passes
 from mxamp.training.step.carried import follower
-from mxamp.training.step.gradients import Entry, Gradient, Gradients, Mask
+from mxamp.training.step.gradients import Gradient, Gradients, Mask, Trainable
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import Idle
 from mxamp.training.step.statistics import Statistics, is_statistic
@@ -300,7 +300,7 @@ class _Target:
             if grads[0] is not None:
                 adds = group.grad_req[name] == "add"
                 gradients = [self._gradient((name, i), x, adds) for i, x in enumerate(grads)]
-                entries.append(Entry(name, index, weights, gradients))
+                entries.append(Trainable(name, index, weights, gradients))
         flags = _Flags(chain(*zip(*(entry.gradients for entry in entries))))
         pairs = zip(group.aux_names, group.aux_arrays)
         statistics = Statistics((n, x) for n, xs in pairs if is_statistic(n) for x in xs)

@@ -14,7 +14,7 @@ from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action, Agenda
 from mxamp.errors import AmpError
 from mxamp.optim.rules import rule_of
-from mxamp.training.step.gradients import Entry
+from mxamp.training.step.gradients import Trainable
 
 import numpy
 
@@ -100,7 +100,7 @@ def summing(kvstore: KVStore, key: Key, grads: list[NDArray], priority: int) -> 
     return [push_and_pull, partial(_write_back, stand_ins, grads)]
 
 
-def equalising(optimizer: Optimizer, entries: Sequence[Entry]) -> list[Action]:
+def equalising(optimizer: Optimizer, entries: Sequence[Trainable]) -> list[Action]:
     """The actions that give every device the first one's weights after an update, if it may differ.
 
     Nadam's schedule advances with each call, and SGLD draws noise. Stock never notices, since its

@@ -32,7 +32,7 @@ from mxamp.training import advice, reduction
 from mxamp.training.overrides import tracked_updates, unrepeatable
 from mxamp.training.states import saving
 from mxamp.training.step import backward
-from mxamp.training.step.gradients import Entry, Gradients, Mask
+from mxamp.training.step.gradients import Gradients, Mask, Trainable
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.statistics import Statistics
 from mxamp.training.step.step_state import StepGroup
@@ -222,7 +222,7 @@ class _Target:
             pairs = zip(stored_arrays(param), gradient_arrays(param))
             adds, stepper = param.grad_req == "add", self._trainer.mxamp_stepper
             if gradients := [backward.gradient_of(*pair, adds, stepper) for pair in pairs]:
-                entries.append(Entry(param.name, index, stored_arrays(param), gradients))
+                entries.append(Trainable(param.name, index, stored_arrays(param), gradients))
         flags = fresh_flags(list(chain(*zip(*(entry.weights for entry in entries)))))
         return Gradients(entries, flags, Statistics.of(params))
 

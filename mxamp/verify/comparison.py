@@ -280,7 +280,7 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
     if len(shape) < 2 or 0 in shape:
         return None
     if math.prod(shape[2:]) == 1:
-        is_logit = node.op == "Activation" and node.inputs[0].node.op in table.LOW
+        is_logit = node.op == "Activation" and node.inputs[0].node.op in table.PRODUCTS
         axis = 1 if node.op in _SCORERS or is_logit else None
     elif node is last and node.op in _SOFTMAXES:
         by_channel = node.is_set("multi_output") or "mode" in node.attrs

@@ -37,7 +37,7 @@ from support import slow_unless
 
 CURRENT = {"mxnet_version": ["int", current_version()]}
 CONTROL_FLOW = {"_foreach", "_while_loop", "_cond"}  # in test_control_flow.py
-FLOAT16_ON_A_GPU = table.LOW | table.EXACT | table.ROUND_ONCE | table.SUM_IN_FLOAT32
+FLOAT16_ON_A_GPU = table.PRODUCTS | table.EXACT | table.ROUND_ONCE | table.SUM_IN_FLOAT32
 
 
 def drawn(op, seed):

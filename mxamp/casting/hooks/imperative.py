@@ -83,7 +83,7 @@ def _run_under(
         if "bfloat16" not in dtypes:
             return run(inputs, out)
         policy = scope.WIDENING  # given bfloat16, some operators corrupt the heap
-    elif op not in table.LOW and op not in policy.low and not any(x in LOW for x in dtypes):
+    elif op not in table.PRODUCTS and op not in policy.low and not any(x in LOW for x in dtypes):
         has_own_operators = policy.dtype in ("bfloat16", FASTEST) and out is None
         if not (scope.thread.observer or (has_own_operators and op in FASTER_ALONE)):
             return run(inputs, out)
@@ -131,7 +131,7 @@ def run_cast(
         if role is Role.FOLLOW and set(dtypes) == {"float16"} and table.is_exact(op, attrs):
             return run(inputs, out)  # moving float16 values works on a CPU too
     is_recording = mx.autograd.is_recording()
-    is_product = role is Role.LOW or op in table.LOW
+    is_product = role is Role.LOW or op in table.PRODUCTS
     operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
     lowering = lower(backend, policy, use)

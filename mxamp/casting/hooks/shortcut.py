@@ -19,7 +19,7 @@ from mxamp.casting.decisions import Layer
 from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS
 from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
-_MAY_CHANGE = table.LOW | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
+_MAY_CHANGE = table.PRODUCTS | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
 _MAX_REMEMBERED = 4096
 
 

@@ -74,7 +74,7 @@ class Site:
             return False
         is_excluded = self.policy.dtype == FLOAT32 or self.call.op in self.policy.float32
         # An override that makes another operator low asks for roundings that ours would not make.
-        is_overridden = self.role is Role.LOW and self.call.op not in table.LOW
+        is_overridden = self.role is Role.LOW and self.call.op not in table.PRODUCTS
         floats = (x for i, x in enumerate(self.operands) if i not in indices)
         waits = any(x.awaits_shape and not x.is_first_state for x in self.operands)
         waits = waits or (self.call.op != "RNN" and any(x.awaits_shape for x in self.operands))

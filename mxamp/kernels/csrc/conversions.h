@@ -8,7 +8,10 @@
 #include "threads.h"
 
 // The gradient of each goes the opposite way, and is rounded in the same manner.
-struct Conversion { const char* name; int from, via, to; };
+struct Conversion {
+  const char* name;
+  int from, via, to;
+};
 const Conversion kConversions[] = {
     {"_mxamp_round_float16", kFloat32, kFloat16, kFloat32},
     {"_mxamp_widen_float16", kFloat16, kFloat16, kFloat32},

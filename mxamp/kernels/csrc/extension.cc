@@ -22,13 +22,17 @@ using Strings = const char* const*;
 const Products* connected_products = nullptr;
 thread_local std::string message;
 
-struct OperatorSet { const char* name; const OperatorEntry* table; };
+struct OperatorSet {
+  const char* name;
+  const OperatorEntry* table;
+};
 
 OperatorSet operator_set() {
 #ifdef MXAMP_HAS_OPERATORS
   const std::string limit = getenv("MXAMP_ISA") ? getenv("MXAMP_ISA") : "";
   if (limit != "scalar" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+    const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") &&
                             __builtin_cpu_supports("avx512vl");
     if (has_avx512 && limit != "avx2") return {"avx512", kAvx512Operators};
     return {"avx2", kAvx2Operators};
@@ -42,7 +46,8 @@ const std::vector<Description>& descriptions() {
   static const auto* all = [] {
     auto* found = new std::vector<Description>;
     for (const Conversion& each : kConversions) found->push_back({&each, nullptr});
-    for (auto* each = operator_set().table; each && each->name; ++each) found->push_back({nullptr, each});
+    for (auto* each = operator_set().table; each && each->name; ++each)
+      found->push_back({nullptr, each});
     return found;
   }();
   return *all;
@@ -183,9 +188,11 @@ MXAMP_EXPORT int _opCallInferShape(Op op, Strings keys, Strings values, int n, u
                                    int* ndims, int n_in, uint32_t*** in_extents, int** in_ndims,
                                    uint32_t*** out_extents, int** out_ndims, int n_out) {
   return succeeds([&] {
-    const std::unique_ptr<Operator> made(op->entry ? op->entry->create({keys, values, n}) : nullptr);
+    const std::unique_ptr<Operator> made(op->entry ? op->entry->create({keys, values, n})
+                                                   : nullptr);
     Shapes in = shapes_from(extents, ndims, n_in, made.get());
-    const Shapes out = made ? made->shapes(in) : Shapes{op->conversion == kVersions ? Shape{n_in} : in[0]};
+    const Shapes out =
+        made ? made->shapes(in) : Shapes{op->conversion == kVersions ? Shape{n_in} : in[0]};
     require(int(out.size()) == n_out, "num_outputs is wrong");
     hand_over(in, in_extents, in_ndims);
     hand_over(out, out_extents, out_ndims);
@@ -232,8 +239,8 @@ MXAMP_EXPORT int _opCallFStatefulCompute(
     int is_forward, Instance* instance, void*, void*, void** in, int* in_types, void*, void*, void*,
     int, void*, void*, void** out, int* out_types, void*, void*, void*, int,
     // Allocators and a stream, then the descriptions of sparse arrays.
-    void*, void*, void*, void*, void*, void*, void*,
-    void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, Generators generators) {
+    void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*,
+    void*, void*, void*, void*, Generators generators) {
   return succeeds([&] {
     if (is_forward) {
       instance->op->forward(tensors_from(in, in_types, instance->in),

@@ -43,7 +43,10 @@ class Attributes {
   }
   // A fraction is passed as the bits of a double, since parsing one would depend on the locale.
   double number(const char* key, double otherwise = 0) const {
-    union { uint64_t bits; double value; } parsed = {strtoull(text(key).c_str(), nullptr, 16)};
+    union {
+      uint64_t bits;
+      double value;
+    } parsed = {strtoull(text(key).c_str(), nullptr, 16)};
     return text(key).empty() ? otherwise : parsed.value;
   }
   int64_t integer(const char* key) const { return atoll(text(key).c_str()); }

@@ -88,7 +88,7 @@ class Flags(Protocol):
     def write(self, fresh: Iterable[int]) -> None: ...
 
 
-class Entry(NamedTuple):
+class Trainable(NamedTuple):
     """One trained parameter. The lists have one item for each device."""
 
     name: str
@@ -104,7 +104,7 @@ class Entry(NamedTuple):
 class Gradients:
     """Built once, and again only when a parameter is frozen, cast, moved or initialised."""
 
-    def __init__(self, entries: Sequence[Entry], flags: Flags, statistics: Statistics) -> None:
+    def __init__(self, entries: Sequence[Trainable], flags: Flags, statistics: Statistics) -> None:
         """`flags` go by device, then by parameter."""
         self.entries, self.statistics = list(entries), statistics
         self.names = [entry.name for entry in entries]

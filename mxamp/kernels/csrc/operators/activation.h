@@ -1,7 +1,8 @@
 // A function of each value: (data). `function` is "gelu", "relu", or "scale", which multiplies by
 // `scale`. Unlike oneDNN's ReLU, this one lets a NaN through.
 struct Op : Operator {
-  explicit Op(const Attributes& attrs) : function(attrs.text("function")), scale(attrs.number("scale")) {}
+  explicit Op(const Attributes& attrs)
+      : function(attrs.text("function")), scale(attrs.number("scale")) {}
 
   Shapes shapes(Shapes& in) override {
     size = product_of(in[0]);

@@ -37,27 +37,31 @@ struct Op : Operator {
     if (!part_grad) return;
     if (part_size == size) return copy(heads, part_grad, size);
     const int64_t work = std::min(kRun, shape.back());
-    const Buffer sums = summed_over_rows(runs, work, part_size, [&](int64_t run, int64_t end, float* sum) {
-      for (float scratch[kRun]; run < end; ++run) {
-        const Run r = find(run);
-        const float* head = (heads + r.at).read(r.n, scratch);
-        if (is_repeated()) {
-          float total = 0;
-          MXAMP_EACH(i, r.n, reduction(+ : total)) total += head[i];
-          sum[r.in_part] += total;
-        } else {
-          add_to(sum + r.in_part, head, r.n);
-        }
-      }
-    });
+    const Buffer sums =
+        summed_over_rows(runs, work, part_size, [&](int64_t run, int64_t end, float* sum) {
+          for (float scratch[kRun]; run < end; ++run) {
+            const Run r = find(run);
+            const float* head = (heads + r.at).read(r.n, scratch);
+            if (is_repeated()) {
+              float total = 0;
+              MXAMP_EACH(i, r.n, reduction(+ : total)) total += head[i];
+              sum[r.in_part] += total;
+            } else {
+              add_to(sum + r.in_part, head, r.n);
+            }
+          }
+        });
     copy(sums, part_grad, part_size);
   }
 
-  struct Run { int64_t at, in_part, n; };
+  struct Run {
+    int64_t at, in_part, n;
+  };
 
   Run find(int64_t run) const {
     const int64_t row = run / runs_in_row, column = run % runs_in_row * kRun;
-    const int64_t in_part = offset_of(row, shape, strides, shape.size() - 1) + column * strides.back();
+    const int64_t in_part =
+        offset_of(row, shape, strides, shape.size() - 1) + column * strides.back();
     return {row * shape.back() + column, in_part, std::min(kRun, shape.back() - column)};
   }
 

@@ -12,8 +12,9 @@ struct Op : Operator {
         type(attrs.dtype("product_type")) {}
 
   Shapes shapes(Shapes& in) override {
-    require(in.size() >= 2 && in[0].size() >= 3 && in[0].size() <= 5 && in[1].size() == in[0].size(),
-            "the data and the weight must have three to five axes");
+    require(
+        in.size() >= 2 && in[0].size() >= 3 && in[0].size() <= 5 && in[1].size() == in[0].size(),
+        "the data and the weight must have three to five axes");
     images = in[0][0], channels = in[0][1], filters = in[1][1] * groups;
     require(in[1][0] == channels && channels % groups == 0, "the weight does not fit the data");
     require(in.size() == 2 || in[2] == Shape{filters}, "the bias does not fit the weight");
@@ -21,7 +22,8 @@ struct Op : Operator {
     kernel = three(Shape(in[1].begin() + 2, in[1].end()), 1);
     large.clear();
     for (int i = 0; i < 3; ++i) {
-      large.push_back(stride[i] * (small[i] - 1) + dilate[i] * (kernel[i] - 1) + 1 - 2 * pad[i] + adjust[i]);
+      large.push_back(stride[i] * (small[i] - 1) + dilate[i] * (kernel[i] - 1) + 1 - 2 * pad[i] +
+                      adjust[i]);
       require(large[i] > 0, "the padding leaves no output");
     }
     area = product_of(small), large_area = product_of(large), taps = product_of(kernel);
@@ -56,7 +58,8 @@ struct Op : Operator {
     const Buffer weight = converted(in[1], type), shares(filters * taps * chunk() * area, type);
     const Buffer weight_sum(weights), map_sums(images * filters);
     const Buffer weight_term = weight_grad ? Buffer(weights) : Buffer();
-    const Buffer data_term = data_grad ? Buffer(channels * chunk() * area, data_grad.dtype) : Buffer();
+    const Buffer data_term =
+        data_grad ? Buffer(channels * chunk() * area, data_grad.dtype) : Buffer();
     fill_zeros(weight_sum, weights);
     for (int64_t first = 0, n; (n = std::min(chunk(), images - first)) > 0; first += n) {
       // Contributions that fell into the padding have no gradient.
@@ -79,7 +82,8 @@ struct Op : Operator {
                         weight_term, data_term);
       if (weight_grad) add_to(weight_sum.floats(), weight_term.floats(), weights);
       if (data_grad) {
-        copy_strided({channels, n, area}, {data_term, {n * area, area, 1}}, by_image(data_grad, first));
+        copy_strided({channels, n, area}, {data_term, {n * area, area, 1}},
+                     by_image(data_grad, first));
       }
     }
     if (weight_grad) copy(weight_sum, weight_grad, weights);

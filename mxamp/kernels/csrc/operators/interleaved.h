@@ -29,7 +29,8 @@ struct Op : Operator {
       return multiply_scaled(score_extents(), plain(q), transposed(k), plain(out[0]), scale());
     }
     const Buffer context(batch * n_queries * depth, out[0].dtype);
-    multiply(context_extents(), plain(converted(in[1], type)), plain(by_head(in[0], value())), context);
+    multiply(context_extents(), plain(converted(in[1], type)), plain(by_head(in[0], value())),
+             context);
     interleave(context, out[0], {n_queries, 0, 1});
   }
 
@@ -45,14 +46,16 @@ struct Op : Operator {
                         converted(grads.of_outputs[0], type), q_grad, part_grad, scale());
       interleave(q_grad, grads.of_inputs[0], query());
     } else {
-      multiply_backward(context_extents(), plain(converted(in[1], type)),
-                        plain(by_head(in[0], value())), by_head(grads.of_outputs[0], {n_queries, 0, 1}),
-                        grads.of_inputs[1], part_grad);
+      multiply_backward(
+          context_extents(), plain(converted(in[1], type)), plain(by_head(in[0], value())),
+          by_head(grads.of_outputs[0], {n_queries, 0, 1}), grads.of_inputs[1], part_grad);
     }
     interleave(part_grad, keys_grad, makes_scores ? key() : value());
   }
 
-  struct Part { int64_t length, index, among; };
+  struct Part {
+    int64_t length, index, among;
+  };
   Part query() const { return {n_queries, 0, parts == 3 ? 3 : 1}; }
   Part key() const { return {n_keys, parts - 2, parts}; }
   Part value() const { return {n_keys, parts - 1, parts}; }

@@ -33,28 +33,29 @@ struct Op : Operator {
     const Buffer gammas = converted(in[1], kFloat32);
     const Values heads = grads.of_outputs[0], data_grad = grads.of_inputs[0];
     const Values branch_grad = in.size() > 3 ? Values(grads.of_inputs[3]) : Values();
-    const Buffer sums = summed_over_rows(rows, 4 * width, 2 * width, [&](int64_t row, int64_t end, float* sum) {
-      std::vector<float> scratch(2 * width);
-      for (const float* gamma = gammas.floats(); row < end; ++row) {
-        const int64_t at = row * width;
-        float* x = scratch.data();
-        const float scale = centre(in, row, x, x + width);
-        const float* head = (heads + at).read(width, x + width);
-        float total = 0, along = 0, *beta_sum = sum + width;
-        MXAMP_EACH(i, width, reduction(+ : total, along)) {
-          x[i] *= scale;
-          sum[i] += head[i] * x[i];
-          beta_sum[i] += head[i];
-          total += head[i] * gamma[i];
-          along += head[i] * gamma[i] * x[i];
-        }
-        total /= width, along /= width;
-        MXAMP_EACH(i, width) x[i] = scale * (head[i] * gamma[i] - total - x[i] * along);
-        if (data_grad) (data_grad + at).write(x, width);
-        if (mask.drops()) mask.apply(at, width, x, x);
-        if (branch_grad) (branch_grad + at).write(x, width);
-      }
-    });
+    const Buffer sums =
+        summed_over_rows(rows, 4 * width, 2 * width, [&](int64_t row, int64_t end, float* sum) {
+          std::vector<float> scratch(2 * width);
+          for (const float* gamma = gammas.floats(); row < end; ++row) {
+            const int64_t at = row * width;
+            float* x = scratch.data();
+            const float scale = centre(in, row, x, x + width);
+            const float* head = (heads + at).read(width, x + width);
+            float total = 0, along = 0, *beta_sum = sum + width;
+            MXAMP_EACH(i, width, reduction(+ : total, along)) {
+              x[i] *= scale;
+              sum[i] += head[i] * x[i];
+              beta_sum[i] += head[i];
+              total += head[i] * gamma[i];
+              along += head[i] * gamma[i] * x[i];
+            }
+            total /= width, along /= width;
+            MXAMP_EACH(i, width) x[i] = scale * (head[i] * gamma[i] - total - x[i] * along);
+            if (data_grad) (data_grad + at).write(x, width);
+            if (mask.drops()) mask.apply(at, width, x, x);
+            if (branch_grad) (branch_grad + at).write(x, width);
+          }
+        });
     for (int i : {0, 1}) {
       const Values grad = grads.of_inputs[1 + i];
       if (grad) grad.write(sums.floats() + i * width, width);

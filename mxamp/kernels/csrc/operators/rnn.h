@@ -26,10 +26,12 @@ struct Op : Operator {
       const int64_t columns = piece % 2 ? width : input_width(piece / 2 / directions);
       const int64_t size = gates * (piece < 2 * passes() ? columns : 1);
       starts.push_back(starts.back() + size);
-      require(first_state == 2 || (first_state == 1 + 4 * passes() && product_of(in[1 + piece]) == size),
+      require(first_state == 2 ||
+                  (first_state == 1 + 4 * passes() && product_of(in[1 + piece]) == size),
               "a weight or bias has the wrong size");
     }
-    require(first_state > 2 || product_of(in[1]) == starts.back(), "the parameters have the wrong size");
+    require(first_state > 2 || product_of(in[1]) == starts.back(),
+            "the parameters have the wrong size");
     const Shape state = {passes(), batch, width};
     std::fill(in.begin() + first_state, in.end(), state);
     Shapes out(has_state_outputs ? 1 + cell.states : 1, state);
@@ -91,10 +93,12 @@ struct Op : Operator {
     const Pass p = {data, Buffer(rows * gates), Buffer(rows * width), Buffer(rows * width, type),
                     state_copy(in, first_state + 1, pass)};
     const Buffer hidden = state_copy(in, first_state, pass), recurrent(batch * gates);
-    const Buffer weight = piece(in, 2 * pass + 1, type), bias = piece(in, bias_of(pass) + 1, kFloat32);
+    const Buffer weight = piece(in, 2 * pass + 1, type),
+                 bias = piece(in, bias_of(pass) + 1, kFloat32);
     multiply(input_extents(pass), plain(data), transposed(piece(in, 2 * pass, type)), p.gates,
              piece(in, bias_of(pass), kFloat32).floats());
-    const Product from_state({1, batch, gates, width}, plain(p.hidden), transposed(weight), kFloat32,
+    const Product from_state({1, batch, gates, width}, plain(p.hidden), transposed(weight),
+                             kFloat32,
                              /*has_bias=*/true, /*packs_b=*/steps > 2);
     Values memory = p.first_memory;
     if (steps > 0) copy(hidden, p.hidden + time(pass, 0) * size, size);
@@ -128,22 +132,27 @@ struct Op : Operator {
     const Buffer hidden_grad = state_copy(grads.of_outputs, 1, pass);
     const Buffer memory_grad = state_copy(grads.of_outputs, 2, pass);
     const Buffer weight = piece(in, 2 * pass + 1, type);
-    const Product to_state({1, batch, width, gates}, plain(recurrent_grads), plain(weight), kFloat32,
+    const Product to_state({1, batch, width, gates}, plain(recurrent_grads), plain(weight),
+                           kFloat32,
                            /*has_bias=*/false, /*packs_b=*/steps > 2);
     for (int64_t step = steps - 1; step >= 0; --step) {
       const int64_t t = time(pass, step);
       const Values memory = step ? p.memory + time(pass, step - 1) * size : Values(p.first_memory);
       in_parallel(batch, 2 * gates, [&](int64_t sample, int64_t end) {
         std::vector<float> scratch(2 * gates + width);
-        for (float *first = scratch.data(), *second = first + gates, *third = second + gates; sample < end; ++sample) {
+        for (float *first = scratch.data(), *second = first + gates, *third = second + gates;
+             sample < end; ++sample) {
           const int64_t row = t * batch + sample, at = sample * width;
-          const Values to_gates = gate_grads + row * gates, to_recurrent = recurrent_grads + row * gates;
+          const Values to_gates = gate_grads + row * gates,
+                       to_recurrent = recurrent_grads + row * gates;
           float* h = hidden_grad.floats() + at;
-          add_to(h, (heads + (row * directions + pass % directions) * width).read(width, third), width);
+          add_to(h, (heads + (row * directions + pass % directions) * width).read(width, third),
+                 width);
           cell.gradient({width, p.gates.floats() + row * gates,
                          is_gru ? (p.hidden + row * width).read(width, third) : nullptr,
                          memory.floats() + at, p.memory.floats() + row * width, h,
-                         memory_grad.floats() + at, to_gates.target(first), to_recurrent.target(second)});
+                         memory_grad.floats() + at, to_gates.target(first),
+                         to_recurrent.target(second)});
           to_gates.write(to_gates.target(first), gates);
           if (is_gru) to_recurrent.write(to_recurrent.target(second), gates);
         }
@@ -155,7 +164,8 @@ struct Op : Operator {
     const Buffer input_weight = data_grad ? piece(in, 2 * pass, type) : Buffer();
     multiply_backward(input_extents(pass), plain(data), transposed(input_weight), gate_grads,
                       data_grad, place(to, 2 * pass));
-    multiply({1, gates, width, rows}, transposed(recurrent_grads), plain(p.hidden), place(to, 2 * pass + 1));
+    multiply({1, gates, width, rows}, transposed(recurrent_grads), plain(p.hidden),
+             place(to, 2 * pass + 1));
     sum_rows(gate_grads, rows, gates, place(to, bias_of(pass)));
     sum_rows(recurrent_grads, rows, gates, place(to, bias_of(pass) + 1));
     for (int64_t i = 0; i < cell.states; ++i) {
@@ -166,8 +176,12 @@ struct Op : Operator {
 
   int64_t passes() const { return layers * directions; }
   int64_t input_width(int64_t layer) const { return layer ? directions * width : features; }
-  int64_t time(int64_t pass, int64_t step) const { return pass % directions ? steps - 1 - step : step; }
-  Extents input_extents(int64_t pass) const { return {1, rows, gates, input_width(pass / directions)}; }
+  int64_t time(int64_t pass, int64_t step) const {
+    return pass % directions ? steps - 1 - step : step;
+  }
+  Extents input_extents(int64_t pass) const {
+    return {1, rows, gates, input_width(pass / directions)};
+  }
 
   // The pieces are each pass's input and state weights, and then their biases in the same order.
   int64_t bias_of(int64_t pass) const { return 2 * (passes() + pass); }

@@ -38,7 +38,8 @@ struct Op : Operator {
           const float log_sum = logf(r.sum);
           MXAMP_EACH(i, r.length) p[i] = logits[i] - log_sum;
         }
-        if (zeroes) MXAMP_EACH(i, width) p[i] *= r.mask[i];
+        if (zeroes)
+          MXAMP_EACH(i, width) p[i] *= r.mask[i];
         if (dropout.drops()) dropout.apply(row * width, width, p, p);
         (Values(out[0]) + row * width).write(p, width);
       }
@@ -57,7 +58,8 @@ struct Op : Operator {
         const Row r = probabilities(in, row, g, p, p + width);
         copy_run(heads + row * width, g, width);
         if (dropout.drops()) dropout.apply(row * width, width, g, g);
-        if (zeroes) MXAMP_EACH(i, width) g[i] *= r.mask[i];
+        if (zeroes)
+          MXAMP_EACH(i, width) g[i] *= r.mask[i];
         const float factor = scale * coldness;
         float sum = 0;
         if (is_log) {
@@ -68,7 +70,8 @@ struct Op : Operator {
           MXAMP_EACH(i, r.length) g[i] = factor * p[i] * (g[i] - sum);
         }
         std::fill(g + r.length, g + width, 0.f);
-        if (selects) MXAMP_EACH(i, width) g[i] = r.mask[i] != 0.f ? g[i] : 0.f;
+        if (selects)
+          MXAMP_EACH(i, width) g[i] = r.mask[i] != 0.f ? g[i] : 0.f;
         (result + row * width).write(g, width);
       }
     });
@@ -86,7 +89,8 @@ struct Op : Operator {
     const int64_t n = in.size() > 1 && mask_strides.empty() ? length_of(in[1], row) : width;
     const float* mask = nullptr;
     if (!mask_strides.empty()) {
-      mask = (Values(in[1]) + offset_of(row, shape, mask_strides, shape.size() - 1)).read(n, scratch);
+      mask =
+          (Values(in[1]) + offset_of(row, shape, mask_strides, shape.size() - 1)).read(n, scratch);
     }
     const float by = scale, otherwise = fill, cold = coldness;
     if (selects) {

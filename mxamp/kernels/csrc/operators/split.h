@@ -16,7 +16,8 @@ struct Op : Operator {
   }
 
   void forward(const Tensors& in, const Tensors& out, Generators) override {
-    for (int64_t i = 0; i < parts; ++i) copy_strided(shape, place(in[0], i), {out[i], {shape[1], 1}});
+    for (int64_t i = 0; i < parts; ++i)
+      copy_strided(shape, place(in[0], i), {out[i], {shape[1], 1}});
   }
 
   void backward(const Tensors&, const Tensors&, const Gradients& grads) override {

@@ -18,18 +18,22 @@ MXAMP_INLINE float sigmoid(float x) { return 1.f / (1.f + exponential(-x)); }
 MXAMP_INLINE float hyperbolic_tangent(float x) {
   // Near 0 the quotient would cancel, so the series is used there.
   const float s = x * x;
-  const float series = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  const float series =
+      x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
   return s < 0.09f ? series : 1.f - 2.f / (exponential(2.f * x) + 1.f);
 }
 
 MXAMP_INLINE float rectified(float x) { return x <= 0.f ? 0.f : x; }
 
-struct Normal { float cumulative, density; };
+struct Normal {
+  float cumulative, density;
+};
 
 // By formula 7.1.26 of Abramowitz and Stegun, whose absolute error is below 1e-7 here.
 MXAMP_INLINE Normal standard_normal(float x) {
   const float bell = exponential(-0.5f * x * x), t = 1.f / (1.f + 0.231641888f * fabsf(x));
-  const float terms = 0.254829592f +
+  const float terms =
+      0.254829592f +
       t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
   const float tail = 0.5f * t * terms * bell;
   return {x < 0.f ? tail : 1.f - tail, 0.398942280f * bell};

@@ -39,18 +39,21 @@ void merge_axes(Shape& shape, Shape& a, Shape& b) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const int64_t extent = shape[axis];
     if (extent == 1) continue;
-    const bool joins = kept > 0 && a[kept - 1] == a[axis] * extent && b[kept - 1] == b[axis] * extent;
+    const bool joins =
+        kept > 0 && a[kept - 1] == a[axis] * extent && b[kept - 1] == b[axis] * extent;
     kept += !joins;
     shape[kept - 1] = joins ? shape[kept - 1] * extent : extent;
     a[kept - 1] = a[axis];
     b[kept - 1] = b[axis];
   }
-  for (Shape* each : {&shape, &a, &b}) *each = kept ? Shape(each->begin(), each->begin() + kept) : Shape{1};
+  for (Shape* each : {&shape, &a, &b})
+    *each = kept ? Shape(each->begin(), each->begin() + kept) : Shape{1};
 }
 
 template <class Item>
 void gather(const void* from, int64_t stride, void* to, int64_t n) {
-  for (int64_t i = 0; i < n; ++i) static_cast<Item*>(to)[i] = static_cast<const Item*>(from)[i * stride];
+  for (int64_t i = 0; i < n; ++i)
+    static_cast<Item*>(to)[i] = static_cast<const Item*>(from)[i * stride];
 }
 
 // The last axis of `to` must be dense.
@@ -71,7 +74,8 @@ void copy_strided(Shape shape, Strided from, Strided to) {
       for (int64_t row = begin; row < end; ++row) {
         Values source = from.values + (offset_of(row, shape, from.strides, outer) + at * stride);
         if (stride != 1) {
-          (source.dtype == kFloat32 ? gather<float> : gather<uint16_t>)(source.data, stride, scratch, n);
+          (source.dtype == kFloat32 ? gather<float> : gather<uint16_t>)(source.data, stride,
+                                                                        scratch, n);
           source.data = scratch;
         }
         copy_run(source, to.values + (offset_of(row, shape, to.strides, outer) + at), n);

@@ -10,7 +10,9 @@ struct Matrices {
 Matrices plain(Values values) { return {values, false}; }
 Matrices transposed(Values values) { return {values, true}; }
 
-struct Extents { int64_t batch, m, n, k; };
+struct Extents {
+  int64_t batch, m, n, k;
+};
 
 void check(const char* error) {
   if (error) throw std::runtime_error(std::string("oneDNN: ") + error);
@@ -21,8 +23,17 @@ void check(const char* error) {
 class Product {
  public:
   Product(Extents e, Matrices a, Matrices b, int result_type, bool has_bias, bool packs_b = false)
-      : form_{e.batch, e.m, e.n, e.k, a.is_transposed, b.is_transposed, b.values.dtype, result_type,
-              has_bias, packs_b, threads_for(e.batch * e.m * e.n * e.k / 32)} {
+      : form_{e.batch,
+              e.m,
+              e.n,
+              e.k,
+              a.is_transposed,
+              b.is_transposed,
+              b.values.dtype,
+              result_type,
+              has_bias,
+              packs_b,
+              threads_for(e.batch * e.m * e.n * e.k / 32)} {
     require(products() != nullptr, "it needs oneDNN, which is not installed");
     if (is_empty()) return;
     const TeamSize team(form_.threads);
@@ -63,12 +74,13 @@ void multiply(Extents e, Matrices a, Matrices b, Values c, const float* bias = n
 // c = scale a b, where `c` may be stored transposed.
 void multiply_scaled(Extents e, Matrices a, Matrices b, Matrices c, float scale) {
   if (c.is_transposed) {
-    return multiply_scaled({e.batch, e.n, e.m, e.k}, b.transposed(), a.transposed(),
-                           c.transposed(), scale);
+    return multiply_scaled({e.batch, e.n, e.m, e.k}, b.transposed(), a.transposed(), c.transposed(),
+                           scale);
   }
   if (scale == 1.f || !c.values) return multiply(e, a, b, c.values);
   const int64_t size = e.batch * e.m * e.n;
-  const Buffer sums = c.values.dtype == kFloat32 ? converted(c.values, size, kFloat32) : Buffer(size);
+  const Buffer sums =
+      c.values.dtype == kFloat32 ? converted(c.values, size, kFloat32) : Buffer(size);
   multiply(e, a, b, sums);
   each_run(size, [&](int64_t at, int64_t n) {
     float* run = sums.floats() + at;

@@ -11,12 +11,18 @@
 const int64_t kRun = 1024;  // values of a scratch array that stays in the first cache
 
 MXAMP_INLINE uint32_t bits_of(float value) {
-  union { float value; uint32_t bits; } both = {value};
+  union {
+    float value;
+    uint32_t bits;
+  } both = {value};
   return both.bits;
 }
 
 MXAMP_INLINE float from_bits(uint32_t bits) {
-  union { uint32_t bits; float value; } both = {bits};
+  union {
+    uint32_t bits;
+    float value;
+  } both = {bits};
   return both.value;
 }
 
@@ -92,7 +98,7 @@ void in_parallel(int64_t count, int64_t work_of_item, const Body& body) {
   const int64_t threads = std::min<int64_t>(threads_for(count * work_of_item), count);
   if (threads <= 1) return body(0, count);
   // A thread with no range still joins the team, whose size then stays the same.
-#pragma omp parallel for schedule(static) num_threads(threads_for(count * work_of_item))
+#pragma omp parallel for schedule(static) num_threads(threads_for(count* work_of_item))
   for (int64_t part = 0; part < threads; ++part) {
     body(count * part / threads, count * (part + 1) / threads);
   }
@@ -122,7 +128,9 @@ void copy(Values from, Values to, int64_t size) {
 
 void fill_zeros(Values to, int64_t size) { memset(to.data, 0, size * item_size(to.dtype)); }
 
-void add_to(float* sum, const float* terms, int64_t n) { MXAMP_EACH(i, n) sum[i] += terms[i]; }
+void add_to(float* sum, const float* terms, int64_t n) {
+  MXAMP_EACH(i, n) sum[i] += terms[i];
+}
 
 // `values` in `dtype`. It owns a copy only if they were in the other one.
 Buffer converted(Values values, int64_t size, int dtype) {
@@ -157,9 +165,11 @@ Buffer summed_over_rows(int64_t rows, int64_t work_of_row, int64_t width, const 
 // The gradient of a bias.
 void sum_rows(Values matrix, int64_t rows, int64_t width, Values total) {
   if (!total) return;
-  const Buffer sums = summed_over_rows(rows, width, width, [&](int64_t row, int64_t end, float* sum) {
-    std::vector<float> scratch(width);
-    for (; row < end; ++row) add_to(sum, (matrix + row * width).read(width, scratch.data()), width);
-  });
+  const Buffer sums =
+      summed_over_rows(rows, width, width, [&](int64_t row, int64_t end, float* sum) {
+        std::vector<float> scratch(width);
+        for (; row < end; ++row)
+          add_to(sum, (matrix + row * width).read(width, scratch.data()), width);
+      });
   total.write(sums.floats(), width);
 }
