@@ -5,7 +5,12 @@ import pickle
 
 import mxamp
 from mxamp import load_model
+from mxamp.casting.backends import cpu_backends
+from mxamp.casting.policy import Policy
 from mxamp.convert.inference import fusion, runner
+from mxamp.convert.inference.fusion import fused
+from mxamp.convert.inference.plan import make_plan
+from mxamp.graph.ir import Graph
 
 import mxnet as mx
 import numpy as np
@@ -179,6 +184,16 @@ def test_a_bfloat16_scope_is_fused_too(tmp_path, bfloat16_mode):
     assert loaded.error() < 1e-5 and not counts["BatchNorm"]
     if bfloat16_mode == "real":
         assert counts["_sg_mkldnn_conv"] == 2 and not counts["clip"] + counts["elemwise_add"]
+
+
+def test_the_plan_for_real_bfloat16_fuses_rectifiers_after_a_folded_batch_norm():
+    """It is only planned here, so that a CPU without AVX-512 checks it too."""
+    symbol = residual()
+    params = {k: mx.nd.array(v) for k, v in random_weights(symbol, data=SHAPE).items()}
+    backends, inputs = cpu_backends(real_bfloat16=True), {"data": mx.nd.ones(SHAPE)}
+    plan = make_plan(Graph.from_symbol(symbol), inputs, params, Policy("bfloat16"), backends)
+    ops = {node.op for node in fused(plan.graph, {*params, *plan.constants}).nodes}
+    assert "_sg_mkldnn_conv" in ops and not ops & {"clip", "relu", "elemwise_add"}
 
 
 @pytest.mark.parametrize("seeds", [slow_unless(True, range(10)), slow_unless(False, range(10, 60))])

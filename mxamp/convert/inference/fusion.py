@@ -30,16 +30,22 @@ _TAME = (
 )
 
 
-def _tame_nodes(graph: Graph) -> set[Node]:
-    """Those that hold no NaN as long as the variables are of ordinary size, which is checked."""
-    variables = {node.name for node in graph.variables}
+def _tame_nodes(graph: Graph, weights: Collection[str]) -> set[Node]:
+    """Those that hold no NaN as long as the inputs and weights are of ordinary size.
 
-    return made_of(graph, variables, lambda x: x.op in _TAME or x.op.startswith(_TAME_NATIVE))
+    That is checked, and so is whatever is computed from weights alone, such as a folded BatchNorm.
+    """
+    variables, constants = {node.name for node in graph.variables}, made_of(graph, weights)
+
+    def is_tame(node: Node) -> bool:
+        return node in constants or node.op in _TAME or node.op.startswith(_TAME_NATIVE)
+
+    return made_of(graph, variables, is_tame)
 
 
 def fused(graph: Graph, weights: Collection[str]) -> Graph:
     """The fused operator reads its weights once, so they have to be variables among `weights`."""
-    users, types, tame = user_counts(graph), graph.infer_types(), _tame_nodes(graph)
+    users, types, tame = user_counts(graph), graph.infer_types(), _tame_nodes(graph, weights)
     chains: dict[Node, list[Node]] = {}  # for each new fused node, the layers in it
 
     def replace(old: Entry, node: Node) -> Entry | None:
@@ -95,9 +101,9 @@ def _fused_node(chain: list[Node], inputs: list[Entry]) -> Node:
     return Node(FUSED, last.name, attrs, inputs, [Graph([Entry(last)])])
 
 
-def with_clips_as_relu(graph: Graph) -> Graph:
+def with_clips_as_relu(graph: Graph, weights: Collection[str]) -> Graph:
     """For the cast pass, which would take `relu` and ReLU6 out of reach of fusion."""
-    users, tame = user_counts(graph), _tame_nodes(graph)
+    users, tame = user_counts(graph), _tame_nodes(graph, weights)
 
     def disguise(old: Entry, node: Node) -> None:
         if old.node not in tame:

@@ -67,7 +67,7 @@ def make_plan(
         options = Options(
             policy, backends.for_fusion(), training=False, shapes=shapes, parameters=names
         )
-        folded = with_clips_restored(cast_graph(with_clips_as_relu(folded), options))
+        folded = with_clips_restored(cast_graph(with_clips_as_relu(folded, names), options))
         reference, tolerance = folded, 0.05  # fused layers round less often
     planned, constants = split_off_constants(folded, names)
     may_hide_nan = any(node.op in RECTIFIERS for node in plain.nodes)
