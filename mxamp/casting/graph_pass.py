@@ -22,7 +22,9 @@ from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.casting.rules.registry import PATTERNS, Match
 from mxamp.casting.rules.unrolled import with_cells_rolled_up
 from mxamp.graph.analyses import (
+    after,
     awaiting_shape,
+    before,
     leaves_extent_open,
     made_of,
     read_only_by,
@@ -155,7 +157,9 @@ class CastPass:
         self._weights = made_of(graph, options.parameters)
         self._frozen = made_of(graph, options.frozen)
         self._constant = made_of(graph, options.constant)
-        self._reshaped = {node.inputs[0] for node in graph.nodes if node.op in table.RESHAPES}
+        # An operator that works in place hands a view on, forward and backward.
+        views = (lambda x: x.op in table.RESHAPES, lambda x: x.op not in table.PRODUCTS)
+        self._before_view, self._after_view = before(graph, *views), after(graph, *views)
         self._awaiting = awaiting_shape(graph)
         self._feeding_products = read_only_by(
             graph, lambda node: node.op in table.PRODUCTS, lambda node: node.op in table.PASSES_ON
@@ -366,8 +370,8 @@ class CastPass:
         shape = self._shapes.get(self._twins[value.origin], ()) if value.origin else ()
         is_computed = not (source.is_variable or origin in self._weights or value.sparse)
         # amp_cast fails on a view whose axes are not those of the oneDNN array behind it.
-        is_reshaped = value.origin in self._reshaped
-        is_viewed = is_reshaped or source.op in table.RESHAPES
+        is_reshaped = origin in self._before_view
+        is_viewed = is_reshaped or origin in self._after_view
         steps = backend.steps(
             value.type, want, is_computed and 1 <= len(shape) <= 5 and not is_viewed
         )

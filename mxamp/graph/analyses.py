@@ -41,6 +41,24 @@ def read_only_by(graph: Graph, readers: Predicate, through: Predicate) -> set[No
     return set(graph.nodes) - escaping
 
 
+def after(graph: Graph, sources: Predicate, through: Predicate) -> set[Node]:
+    """The `sources`, and what their values reach by nodes `through` alone."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if sources(node) or (through(node) and any(entry.node in found for entry in node.inputs)):
+            found.add(node)
+    return found
+
+
+def before(graph: Graph, readers: Predicate, through: Predicate) -> set[Node]:
+    """The nodes whose values reach one of `readers`, by nodes `through` alone."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if readers(node) or (node in found and through(node)):
+            found.update(entry.node for entry in node.inputs)
+    return found
+
+
 def leaves_extent_open(node: Node) -> bool:
     """Whether it is an array of known rank, such as a first state, whose users decide an extent."""
     if node.op == "expand_dims":
