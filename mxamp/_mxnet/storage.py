@@ -8,9 +8,9 @@ That is two pointers: to the storage, and to a block that counts its owners.
 from __future__ import annotations
 
 import ctypes
-from collections import Counter
 from functools import cache
 from typing import Generic, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._util.runtime import runtime
@@ -21,8 +21,8 @@ _POINTER_SIZE = ctypes.sizeof(ctypes.c_void_p)
 _SWEPT_AT_ONCE = 32
 
 
-class _OwnViews(Counter[int]):
-    """How many of the owners of each storage are `Held` views."""
+class _OwnViews(WeakValueDictionary[int, "WeakSet[Held]"]):
+    """The `Held` views of each storage. A count would go wrong if a finalizer were interrupted."""
 
 
 _own_views = runtime.process_state(_OwnViews)
@@ -52,20 +52,15 @@ class Held:
         handle = ctypes.c_void_p()
         mx.base.check_call(mx.base._LIB.MXNDArrayDetach(array.handle, ctypes.byref(handle)))
         self.array: NDArray = mx.nd.sparse._ndarray_cls(handle)
-        self.storage, self._own_views, self._lock = storage_of(array), _own_views, runtime.lock
-        with self._lock:
-            self._own_views[self.storage] += 1
-
-    def __del__(self) -> None:
-        with self._lock:
-            self._own_views[self.storage] -= 1
-            if not self._own_views[self.storage]:
-                del self._own_views[self.storage]
+        self.storage = storage_of(array)
+        with runtime.lock:
+            self._all_views = _own_views.setdefault(self.storage, WeakSet())
+            self._all_views.add(self)
 
     @property
     def is_abandoned(self) -> bool:
         """No array of the program, no recorded graph and no queued work uses the storage."""
-        return _owner_count(self.array) - _count_of_one_owner() < _own_views[self.storage]
+        return _owner_count(self.array) - _count_of_one_owner() < len(self._all_views)
 
 
 class NotesOnArrays(dict[Key, tuple[Held, Note]], Generic[Key, Note]):
