@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Callable, Protocol
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.operators import name_of_handle
 from mxamp._mxnet.patches.autograd import borrowed
 from mxamp._mxnet.record import as_outputs_of_one_operator
-from mxamp._util.runtime import Replacement, runtime
+from mxamp._util.runtime import Replacement
 
 CACHED_GRAPH = "CachedOp"  # stands for the operator's name when a hybridized block runs
 Run = Callable[[Sequence[NDArray]], Any]
@@ -35,24 +35,20 @@ class Follower(Protocol):
         """Its values have come from there."""
 
 
-@dataclass
-class _Nesting:
-    is_inside_follower: bool = False
-
-
-_thread = runtime.thread_state(_Nesting)
-
-
 def flow_replacements(follower: Follower) -> list[Replacement]:
     return [*_computation_hooks(follower), *_transfer_hooks(follower)]
 
 
 def _unfollowed(function: Callable[..., Any], *arguments: object) -> Any:
-    _thread.is_inside_follower = True
-    try:
-        return function(*arguments)
-    finally:
-        _thread.is_inside_follower = False
+    return function(*arguments)
+
+
+def _is_inside_follower() -> bool:
+    """Read from the stack. An interrupt could leave a flag set, and nothing would be followed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _unfollowed.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _computation_hooks(follower: Follower) -> list[Replacement]:
@@ -62,7 +58,7 @@ def _computation_hooks(follower: Follower) -> list[Replacement]:
     plain_graph = mx.nd.CachedOp.__call__
 
     def invoke(handle: int, inputs: Any, keys: Any, values: Any, out: Any, *flags: bool) -> Any:
-        if not follower.is_following or _thread.is_inside_follower:
+        if not follower.is_following or _is_inside_follower():
             return plain_invoke(handle, inputs, keys, values, out, *flags)
         result = _unfollowed(
             follower.computing,
@@ -74,7 +70,7 @@ def _computation_hooks(follower: Follower) -> list[Replacement]:
         )
 
     def tensordot(a: NDArray, b: NDArray, axes: Any) -> Any:
-        if not follower.is_following or _thread.is_inside_follower:
+        if not follower.is_following or _is_inside_follower():
             return plain_tensordot(a, b, axes)
         return _unfollowed(
             follower.computing,
@@ -83,7 +79,7 @@ def _computation_hooks(follower: Follower) -> list[Replacement]:
         )
 
     def run_graph(graph: object, *inputs: NDArray, **options: Any) -> Any:
-        if not follower.is_following or _thread.is_inside_follower:
+        if not follower.is_following or _is_inside_follower():
             return plain_graph(graph, *inputs, **options)
         return _unfollowed(
             follower.computing,
@@ -107,7 +103,7 @@ def _transfer_hooks(follower: Follower) -> list[Replacement]:
 
         def function(*arguments: object) -> int:
             failed: int = plain(*arguments)
-            if follower.is_following and not (failed or _thread.is_inside_follower):
+            if follower.is_following and not (failed or _is_inside_follower()):
                 for address in handles(*arguments):
                     _unfollowed(tell, borrowed(address))
             return failed
