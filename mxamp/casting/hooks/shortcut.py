@@ -45,12 +45,11 @@ _unchanged = runtime.process_state(Unchanged)
 
 
 def is_open() -> bool:
-    process, thread = scope.process, scope.thread
-    policy = thread.scopes[-1].policy if thread.scopes else process.policy
+    thread, policy = scope.thread, scope.current_policy()
     if policy is None or policy.dtype != FASTEST or policy.low or is_built_with("CUDA"):
         return False
-    is_watched = thread.tap or thread.observer or thread.exclusions or process.exclusions
-    return not (is_watched or process.has_bfloat16_weights)
+    is_watched = thread.tap or thread.observer or scope.current_exclusions()
+    return not (is_watched or scope.process.has_bfloat16_weights)
 
 
 def key_of(arrays: Iterable[NDArray], *more: Hashable) -> Hashable:

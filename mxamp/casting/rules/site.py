@@ -76,8 +76,10 @@ class Site:
         # An override that makes another operator low asks for roundings that ours would not make.
         is_overridden = self.role is Role.LOW and self.call.op not in table.PRODUCTS
         floats = (x for i, x in enumerate(self.operands) if i not in indices)
-        waits = any(x.awaits_shape and not x.is_first_state for x in self.operands)
-        waits = waits or (self.call.op != "RNN" and any(x.awaits_shape for x in self.operands))
+        completes_states = self.call.op == "RNN"
+        waits = any(
+            x.awaits_shape and not (completes_states and x.is_first_state) for x in self.operands
+        )
         is_fit = bool(self.shapes) and all(x.dtype in CASTABLE for x in floats)
         return is_fit and not (is_excluded or is_overridden or waits)
 
