@@ -108,13 +108,15 @@ def trainer_for(params, optimizer="sgd", settings=None, scaler=None, **options):
 
 def linear_loss(param, slope, ctx=None):
     """A loss of value 0 whose gradient is `slope`, which may be infinite or NaN."""
+    # The engine's thread frees a Function some time later, so it must not refer to the parameter.
+    slopes = np.broadcast_to(slope, param.shape)
 
     class Linear(mx.autograd.Function):
         def forward(self, weight):
             return mx.nd.zeros(1, weight.context)
 
         def backward(self, head):
-            return mx.nd.array(np.broadcast_to(slope, param.shape), head.context) * head
+            return mx.nd.array(slopes, head.context) * head
 
     return Linear()(mx.nd.cast(param.data(ctx), dtype="float32"))
 
