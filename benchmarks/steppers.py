@@ -100,7 +100,7 @@ class Gluon:
     def temporary_mb(self) -> float:
         """The most that MXNet has allocated during one step, by its own memory profiler."""
         self.prepare()
-        mx.profiler.set_config(profile_memory=True, aggregate_stats=True, filename=os.devnull)
+        mx.profiler.set_config(profile_memory=True, aggregate_stats=True, filename="")
         mx.profiler.set_state("run")
         self.step()
         mx.profiler.set_state("stop")

@@ -76,7 +76,7 @@ def operators_run():
     """Counts the operators that MXNet's engine runs in the block, by its profiler."""
     counts = Counter()
     mx.nd.waitall()
-    mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename=os.devnull)
+    mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename="")
     mx.profiler.set_state("run")
     try:
         yield counts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,13 @@ PathLike = Union[str, "os.PathLike[str]"]
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block ends without an exception."""
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        # A device or a pipe, such as /dev/null, has to be written to and never replaced.
+        with tempfile.TemporaryDirectory() as folder:
+            yield (scratch := Path(folder, "scratch"))
+            with open(scratch, "rb") as source, open(path, "wb") as device:
+                shutil.copyfileobj(source, device)
+        return
     target = Path(os.path.realpath(path))  # write through a symbolic link, as open() does
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")

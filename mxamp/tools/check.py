@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import os
 import time
 from collections.abc import Iterator
 from typing import Callable, NamedTuple
@@ -126,7 +125,8 @@ def _peak_bytes(ctx: Context, work: Callable[[], object]) -> float:
     """The most that MXNet allocates on `ctx` during `work`, by its own profiler."""
     gc.collect()
     mx.nd.waitall()
-    mx.profiler.set_config(profile_memory=True, aggregate_stats=True, filename=os.devnull)
+    # MXNet deletes the file that is named here, even /dev/null.
+    mx.profiler.set_config(profile_memory=True, aggregate_stats=True, filename="")
     mx.profiler.set_state("run")
     try:
         work()

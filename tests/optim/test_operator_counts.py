@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 from functools import cache
 
 import mxamp
@@ -91,7 +90,7 @@ def host_reads(count, slope):
     trainer.step(1)
     backward(params, trainer, slope)
     mx.nd.waitall()
-    mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename=os.devnull)
+    mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename="")
     mx.profiler.set_state("run")
     try:
         mxamp.clip_grad_norm(trainer, 0.5)

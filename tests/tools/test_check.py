@@ -1,3 +1,4 @@
+import os
 import re
 
 from mxamp.casting.backends import bfloat16_choice
@@ -14,7 +15,9 @@ def few_steps(monkeypatch):
 
 
 def test_each_precision_is_compared_with_float32(capsys):
+    null_device = os.stat(os.devnull).st_ino
     assert main(["check"]) == 0
+    assert os.stat(os.devnull).st_ino == null_device  # MXNet's profiler can delete it
     text = capsys.readouterr().out
     rows = re.findall(r"^(\w+) \((\w+)\) +[\d.]+x +[\d.]+x +([\d.]+)  agrees", text, re.M)
     kind = "real" if bfloat16_choice()[0] else "emulated"

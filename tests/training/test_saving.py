@@ -281,3 +281,15 @@ def test_a_cast_model_saves_and_loads_its_parameters(dtype, numpy_mode, tmp_path
     for _ in ("deferred", "initialised"):
         second.load_parameters(str(tmp_path / "p"), contexts, cast_dtype=True)
         np.testing.assert_array_equal(second(x).asnumpy(), expected)
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    weight, pipe = parameter(1), tmp_path / "pipe"
+    trainer = trainer_for(weight, scaler=LossScaler(32))
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        trainer.save_states(pipe)
+        (tmp_path / "copy").write_bytes(reader.read())
+    other = trainer_for(weight)
+    other.load_states(tmp_path / "copy")
+    assert pipe.is_fifo() and other.loss_scaler.loss_scale == 32
