@@ -1,5 +1,9 @@
+import gc
+
 import mxamp
 from mxamp._mxnet.runtime import onednn_bfloat16
+from mxamp._util.runtime import runtime
+from mxamp.casting.control import HOOKS
 from mxamp.kernels import native
 
 import mxnet as mx
@@ -13,6 +17,9 @@ def clean_process():
     np.random.seed(0)
     yield
     mxamp.deinit()
+    if runtime.is_installed(HOOKS):  # a cast block keeps them until it is collected
+        gc.collect()
+        mxamp.deinit()
     mx.npx.reset_np()
 
 
@@ -42,3 +49,9 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The tests that start several processes go first, while the test processes are small."""
     items.sort(key=lambda item: item.path.name != "test_distributed.py")
+
+
+def pytest_collection_finish():
+    """Collecting garbage, as each `init(auto=True)` does, need not go through all the imports."""
+    gc.collect()
+    gc.freeze()

@@ -34,6 +34,8 @@ def _entry_points() -> list[Replacement]:
     return [
         *hook_replacements(handlers),
         around(mx.gluon.Block, "__call__", owners.call_block),
+        around(mx.nd.NDArray, "attach_grad", imperative.attach_grad),
+        around(mx.np.ndarray, "attach_grad", imperative.attach_grad),
         around(mx.autograd.Function, "__call__", call_function),
     ]
 

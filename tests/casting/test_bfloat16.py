@@ -455,3 +455,15 @@ def test_what_trains_in_float32_does_not_kill_the_process(dtype, kernel_set, bfl
             loss.backward()
             gradients.append([values_of(p.grad()) for p in net.collect_params().values()])
         assert relative_error(*gradients) < 2e-2
+
+
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+def test_a_bfloat16_array_can_be_given_a_gradient(grad_req):
+    mxamp.init("bfloat16")
+    x = array([1, 3], "bfloat16")
+    x.attach_grad(grad_req)
+    for _ in range(2):
+        with autograd.record():
+            y = x * x
+        y.backward()
+    assert values_of(x.grad).tolist() == {"write": [2, 6], "add": [4, 12]}[grad_req]

@@ -97,6 +97,16 @@ def _run_under(
     return run_cast(policy, backend, op, inputs, attrs, out, run, layer)
 
 
+def attach_grad(
+    plain: Callable[..., None], array: NDArray, grad_req: str = "write", *args: Any, **kwargs: Any
+) -> None:
+    """MXNet makes the gradient with `zeros_like`, which hands Python float32 for bfloat16."""
+    plain(array, grad_req, *args, **kwargs)
+    if dtype_of(array) == "bfloat16" and not is_sparse(array.grad):
+        with mx.autograd.pause():
+            mx.autograd.mark_variables([array], [call("zeros_like", array)], grad_req)
+
+
 def refuse_low_statistics(layer: str, attrs: Mapping[str, Any]) -> None:
     """The operator would update a widened copy."""
     if mx.autograd.is_training() and not is_set(attrs, "use_global_stats"):
