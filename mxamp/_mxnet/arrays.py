@@ -41,8 +41,17 @@ def context_list(ctx: Context | Sequence[Context]) -> list[Context]:
     return list(ctx) if isinstance(ctx, Iterable) else [ctx]
 
 
+def device_of(array: NDArray) -> tuple[str, int]:
+    """The type and number of its context, which take half as long to get as the context."""
+    kind, number = ctypes.c_int(), ctypes.c_int()
+    ask = mx.base._LIB.MXNDArrayGetContext
+    if status := ask(array.handle, ctypes.byref(kind), ctypes.byref(number)):
+        mx.base.check_call(status)
+    return mx.Context.devtype2str[kind.value], number.value
+
+
 def is_on_gpu(array: NDArray) -> bool:
-    return bool(array.context.device_type == "gpu")
+    return device_of(array)[0] == "gpu"
 
 
 def use_plain_layout(array: NDArray) -> None:

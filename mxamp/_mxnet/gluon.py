@@ -16,6 +16,8 @@ from mxamp._mxnet.patches import leaves
 
 import numpy
 
+dtype_and_request = attrgetter("_dtype", "_grad_req")  # of a parameter
+
 
 def children(block: Any) -> Iterable[Any]:
     return block._children.values()

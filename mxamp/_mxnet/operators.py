@@ -5,50 +5,18 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, Callable
+from typing import Any
 
 from mxamp._mxnet import NDArray, mx
 
 _LIB = mx.base._LIB
 _invoke = mx.nd._internal._imperative_invoke
-_HANDLES, _NUMBERS = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int)
 
 
 def call(op: str, *inputs: NDArray, out: NDArray | None = None, **attrs: Any) -> NDArray:
     """Run `op` with no automatic casts, on classic or NumPy arrays; the result is of their kind."""
     is_numpy = bool(inputs) and isinstance(inputs[0], mx.np.ndarray)
     return _invoke(_handle(op), inputs, list(attrs), list(attrs.values()), out, is_numpy, False)
-
-
-def lean_form_of(invoke: Callable[..., Any]) -> Callable[..., Any]:
-    """MXNet's pure Python way to call an operator encodes its attributes on every call.
-
-    Encoding them only once wins back the time that mxamp's hooks take.
-    """
-    return _lean_invoke if invoke is _invoke and "_ctypes" in invoke.__module__ else invoke
-
-
-def _lean_invoke(
-    handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, gives_list: bool
-) -> Any:
-    if out is not None:
-        return _invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
-    count, results, stypes = ctypes.c_int(), _HANDLES(), _NUMBERS()
-    arrays = (ctypes.c_void_p * len(inputs))(*[array.handle for array in inputs])
-    attributes = _encoded(*keys, *map(str, values))
-    places = ctypes.byref(count), ctypes.byref(results), *attributes, ctypes.byref(stypes)
-    if status := _LIB.MXImperativeInvokeEx(ctypes.c_void_p(handle), len(inputs), arrays, *places):
-        mx.base.check_call(status)
-    make = mx._global_var._np_ndarray_cls if is_numpy else mx._global_var._ndarray_cls
-    outputs = [make(ctypes.c_void_p(results[i]), stype=stypes[i]) for i in range(count.value)]
-    return outputs if gives_list or len(outputs) != 1 else outputs[0]
-
-
-@lru_cache(maxsize=4096)
-def _encoded(*keys_then_values: str) -> tuple[int, Any, Any]:
-    count = len(keys_then_values) // 2
-    halves = keys_then_values[:count], keys_then_values[count:]
-    return count, mx.base.c_str_array(halves[0]), mx.base.c_str_array(halves[1])
 
 
 def canonical_name(op: str) -> str | None:

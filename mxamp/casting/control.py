@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _entry_points() -> list[Replacement]:
     handlers = Handlers(
         imperative.run_operator,
-        blocks.cached_graph_for,
+        blocks.run_cached_graph,
         executors.bind_executor,
         shortcut.is_left_alone,
     )

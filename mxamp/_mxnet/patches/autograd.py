@@ -75,6 +75,14 @@ def recording_notes() -> dict[Any, Any] | None:
     return _thread.recording_notes
 
 
+def autograd_modes() -> tuple[bool, bool]:
+    """Whether this thread is recording, and whether it is in train mode."""
+    is_recording, is_training = ctypes.c_bool(), ctypes.c_bool()
+    _LIB.MXAutogradIsRecording(ctypes.byref(is_recording))
+    _LIB.MXAutogradIsTraining(ctypes.byref(is_training))
+    return is_recording.value, is_training.value
+
+
 def unrecorded() -> AbstractContextManager[object]:
     """`autograd.pause()`, but at less cost if nothing is being recorded anyway."""
     return mx.autograd.pause() if mx.autograd.is_recording() else _NOTHING

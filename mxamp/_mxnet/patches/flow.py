@@ -57,13 +57,15 @@ def _computation_hooks(follower: Follower) -> list[Replacement]:
     plain_invoke, plain_tensordot = register._imperative_invoke, numpy_api.tensordot
     plain_graph = mx.nd.CachedOp.__call__
 
-    def invoke(handle: int, inputs: Any, keys: Any, values: Any, out: Any, *flags: bool) -> Any:
+    def invoke(
+        handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, gives_list: bool
+    ) -> Any:
         if not follower.is_following or _is_inside_follower():
-            return plain_invoke(handle, inputs, keys, values, out, *flags)
+            return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
         result = _unfollowed(
             follower.computing,
             *(name_of_handle(handle), inputs, dict(zip(keys, values)), out),
-            lambda given: plain_invoke(handle, given, keys, values, out, *flags),
+            lambda given: plain_invoke(handle, given, keys, values, out, is_numpy, gives_list),
         )
         return (
             as_outputs_of_one_operator(result) if type(result) is list and out is None else result

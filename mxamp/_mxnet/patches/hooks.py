@@ -13,7 +13,8 @@ from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.operators import lean_form_of, name_of_handle
+from mxamp._mxnet.operators import name_of_handle
+from mxamp._mxnet.patches.lean import lean_form_of, lean_replacements
 from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement
 
@@ -23,12 +24,25 @@ _TRACE_CODE = mx.gluon.HybridBlock._get_graph.__code__
 class Handlers(NamedTuple):
     # (operator, inputs, attributes, out, run) -> outputs, where run(inputs, out) is MXNet's call
     operator: Callable[..., Any]
-    # (block, its CachedOp) -> what to call in the CachedOp's place
-    cached_graph: Callable[[Any, Any], Any]
+    # (block, its CachedOp, inputs) -> outputs
+    cached_graph: Callable[[Any, Any, Sequence[NDArray]], Any]
     # (executor group, device index, input descriptions, bind) -> executor; bind() is MXNet's
     bind: Callable[[Any, int, list[Any], Callable[[], Any]], Any]
     # (operator, inputs, attribute values) -> whether this call needs no handler at all
     is_left_alone: Callable[..., bool] = lambda *_: False
+
+
+class _StandIn(tuple[Any, Any, Any]):
+    """A handler, a block and its CachedOp. Gluon asks for one three times in each call."""
+
+    __slots__ = ()
+
+    def __call__(self, *arrays: NDArray, **options: object) -> Any:
+        handler, block, plain = self
+        return plain(*arrays, **options) if options else handler(block, plain, arrays)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self[2], name)
 
 
 def block_being_traced() -> Any:
@@ -67,20 +81,20 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
     numpy_api = sys.modules["mxnet.ndarray.numpy._op"]._api_internal
     group_class = mx.mod.executor_group.DataParallelExecutorGroup
     plain_invoke, plain_tensordot = register._imperative_invoke, numpy_api.tensordot
-    direct_invoke = lean_form_of(plain_invoke)
+    direct_invoke, is_left_alone = lean_form_of(plain_invoke), handlers.is_left_alone
     plain_bind = group_class._bind_ith_exec
 
     def invoke(
-        handle: int, inputs: Sequence[NDArray], keys: Any, values: Any, out: Any, *flags: bool
+        handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, gives_list: bool
     ) -> Any:
         op = name_of_handle(handle)
-        if handlers.is_left_alone(op, inputs, values):
-            return direct_invoke(handle, inputs, keys, values, out, *flags)
+        if is_left_alone(op, inputs, values):
+            return direct_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
         # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
         values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]
 
         def run(inputs: Sequence[NDArray], out: Any) -> Any:
-            return plain_invoke(handle, inputs, keys, values, out, *flags)
+            return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
 
         result = handlers.operator(op, inputs, dict(zip(keys, values)), out, run)
         is_several = type(result) is list and out is None
@@ -94,13 +108,14 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
 
     # A property leaves each block's own attribute in place, so removing it restores everything.
     def get_cached_op(block: Any) -> Any:
-        if "_cached_op" not in vars(block):
-            raise AttributeError("_cached_op")
-        plain = vars(block)["_cached_op"]
-        return None if plain is None else handlers.cached_graph(block, plain)
+        try:
+            plain = block.__dict__["_cached_op"]
+        except KeyError:
+            raise AttributeError("_cached_op") from None
+        return None if plain is None else _StandIn((handlers.cached_graph, block, plain))
 
     def set_cached_op(block: Any, value: Any) -> None:
-        vars(block)["_cached_op"] = value
+        vars(block)["_cached_op"] = value[2] if type(value) is _StandIn else value
 
     def bind(group: Any, index: int, data: list[Any], labels: Any, shared: Any) -> Any:
         inputs = [*data, *(labels or ())]
@@ -109,6 +124,7 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
         )
 
     return [
+        *lean_replacements(),
         (register, "_imperative_invoke", invoke),
         (numpy_api, "tensordot", tensordot),
         (mx.gluon.HybridBlock, "_cached_op", property(get_cached_op, set_cached_op)),

@@ -6,7 +6,7 @@ import json
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import product
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,12 +17,12 @@ from mxamp._mxnet.gluon import (
     TracedBlock,
     cached_inputs,
     cached_symbol,
+    dtype_and_request,
     forward_op_hook,
-    has_graph,
     has_sparse_grad,
     make_cached_op,
 )
-from mxamp._mxnet.patches.autograd import is_differentiated
+from mxamp._mxnet.patches.autograd import autograd_modes, is_differentiated
 from mxamp._util.runtime import runtime
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import Backends, backends_for
@@ -46,7 +46,9 @@ from mxamp.graph.shapes import Shape
 
 import numpy
 
-_REQUEST = attrgetter("dtype", "grad_req")
+_FLOAT32_REQUESTS = frozenset(
+    product([FLOAT32, numpy.float32, numpy.dtype(FLOAT32)], ["write", "add", "null"])
+)
 _MAX_SHAPES = 4096  # for which a block remembers its variant
 
 
@@ -62,9 +64,7 @@ class _Graphs:
 graphs = runtime.process_state(_Graphs)
 
 
-def cached_graph_for(block: Block, plain_op: object) -> Any:
-    if not has_graph(block):  # Gluon is clearing the block, and only asks if it has the attribute
-        return plain_op
+def run_cached_graph(block: Block, plain_op: Any, arrays: Sequence[NDArray]) -> Any:
     variants = graphs.variants.get(block)
     if variants is None or variants.plain_op is not plain_op:
         variants = graphs.variants[block] = _Variants(block, plain_op)
@@ -72,8 +72,8 @@ def cached_graph_for(block: Block, plain_op: object) -> Any:
     if policy is None and (variants.scope_dtypes or _has_bfloat16_weights(block)):
         policy = scope.WIDENING
     if policy is None and not (variants.has_loss_layers or scope.thread.tap):
-        return plain_op
-    return _Call(variants, policy, block)
+        return plain_op(*arrays)
+    return variants.call(block, policy, arrays)
 
 
 def _has_bfloat16_weights(block: Block) -> bool:
@@ -81,20 +81,6 @@ def _has_bfloat16_weights(block: Block) -> bool:
     if not scope.process.has_bfloat16_weights or isinstance(block, mx.gluon.SymbolBlock):
         return False
     return any(param and name_of(param.dtype) == "bfloat16" for param in cached_inputs(block))
-
-
-class _Call(NamedTuple):
-    """Stands in for the block's CachedOp."""
-
-    variants: _Variants
-    policy: Policy | None
-    block: Block
-
-    def __call__(self, *arrays: NDArray) -> Any:
-        return self.variants.call(self.block, self.policy, arrays)
-
-    def _register_op_hook(self, *hook: object) -> None:
-        """Gluon calls this before each run; the variant that runs gets the hook in `run`."""
 
 
 class _Variant(NamedTuple):
@@ -150,27 +136,30 @@ class _Variants:
         self._lock = threading.RLock()  # several threads may serve one model
 
     def call(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
-        key = None
+        key, data = None, [arrays[place] for place in self._data_places]
+        requests = tuple(map(dtype_and_request, self._parameters))
         if shortcut.is_open() and not self.scope_dtypes:
-            data = [arrays[place] for place in self._data_places]
-            key = shortcut.key_of(
-                data, policy, *map(dtype_of, data), *map(_REQUEST, self._parameters)
-            )
+            key = shortcut.key_of(data, policy, requests, *map(dtype_of, data))
             if self._unchanged.recalls(key):
-                forward_op_hook(block, self.plain_op)
                 return self.plain_op(*arrays)
-        return self._run(block, policy, arrays, key)
+        return self._run(block, policy, arrays, requests, key)
 
     def _run(
-        self, block: Block, policy: Policy | None, arrays: Sequence[NDArray], shortcut_key: Hashable
+        self,
+        block: Block,
+        policy: Policy | None,
+        arrays: Sequence[NDArray],
+        requests: tuple[object, ...],
+        shortcut_key: Hashable,
     ) -> Any:
-        ctx, is_recording = arrays[0].context, mx.autograd.is_recording()
+        is_all_float32 = _FLOAT32_REQUESTS.issuperset(requests)
+        ctx, (is_recording, is_training) = arrays[0].context, autograd_modes()
         backends = backends_for(ctx) if policy else None
         dtypes = (policy.dtype, *self.scope_dtypes) if policy else ()
         if backends and is_recording:
             if any(x != FLOAT32 and backends.of(str(x)).dtype == "float16" for x in dtypes):
                 scope.process.has_recorded_float16 = True
-            if any(param.dtype != numpy.float32 for param in self._parameters):
+            if not is_all_float32:
                 pairs = zip(arrays, self._sources)
                 arrays = [shared_weight(backends.float16, x) if param else x for x, param in pairs]
         observer = scope.current_observer() if policy else None
@@ -182,9 +171,9 @@ class _Variants:
             backends,
             self._excluded_nodes(block) if policy else (),
             is_recording or not is_particular,
-            mx.autograd.is_training() if is_particular else None,
+            is_training if is_particular else None,
             tuple(_describe(array, is_particular, is_recording) for array in data),
-            (*map(_REQUEST, self._parameters), *self._low_dtypes(arrays)),
+            requests if is_all_float32 else (*requests, *self._parameter_dtypes(arrays)),
             observer is not None,
         )
         if scope.thread.tap is not None:
@@ -196,7 +185,6 @@ class _Variants:
             observer(layers)
         if shortcut_key and variant.is_unchanged:
             self._unchanged.note(shortcut_key, layers)
-            forward_op_hook(block, self.plain_op)
             return self.plain_op(*arrays)
         forward_op_hook(block, variant.op)
         if variant.cache is not (earlier := self._cache_in_use):
@@ -213,10 +201,9 @@ class _Variants:
         with loss_layers.scale_buffer(ctx) as values[loss_layers.SCALE_VARIABLE]:
             return variant.op(*map(values.__getitem__, variant.names))
 
-    def _low_dtypes(self, arrays: Sequence[NDArray]) -> list[str]:
+    def _parameter_dtypes(self, arrays: Sequence[NDArray]) -> list[str]:
         """A low parameter that is used many times is replaced by a float32 copy."""
-        pairs = zip(arrays, self._sources)
-        return [dtype_of(x) for x, param in pairs if param and param.dtype != numpy.float32]
+        return [dtype_of(x) for x, param in zip(arrays, self._sources) if param]
 
     def _add(
         self, block: Block, key: tuple[_Setting, tuple[Shape, ...]], arrays: Sequence[NDArray]

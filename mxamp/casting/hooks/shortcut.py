@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
-from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import FASTEST
 from mxamp._mxnet.gluon import has_frozen_parameter
+from mxamp._mxnet.patches.autograd import autograd_modes
 from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope, table
@@ -45,22 +46,17 @@ _unchanged = runtime.process_state(Unchanged)
 
 
 def is_open() -> bool:
-    thread, policy = scope.thread, scope.current_policy()
-    if policy is None or policy.dtype != FASTEST or policy.low or is_built_with("CUDA"):
+    """Every operator call asks this, so it reads the scope's fields and calls nothing."""
+    thread, process = scope.thread, scope.process
+    policy = thread.scopes[-1].policy if thread.scopes else process.policy
+    if policy is None or policy.dtype != FASTEST or policy.low or process.has_bfloat16_weights:
         return False
-    is_watched = thread.tap or thread.observer or scope.current_exclusions()
-    return not (is_watched or scope.process.has_bfloat16_weights)
+    is_watched = thread.tap or thread.observer or thread.exclusions or process.exclusions
+    return not (is_watched or is_built_with("CUDA"))
 
 
 def key_of(arrays: Iterable[NDArray], *more: Hashable) -> Hashable:
-    shapes = (array.shape for array in arrays)
-    return (
-        scope.current_policy(),
-        mx.autograd.is_recording(),
-        mx.autograd.is_training(),
-        *more,
-        *shapes,
-    )
+    return scope.current_policy(), *autograd_modes(), *more, *[array.shape for array in arrays]
 
 
 def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> bool:

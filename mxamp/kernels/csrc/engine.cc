@@ -22,7 +22,10 @@ struct {
 } mxnet;
 
 const int32_t kCpu[2] = {1, 0};  // mxnet::Context{kCPU, 0}
-const int64_t kBlocksScannedByCaller = 8;
+// FnProperty::kAsync. If the arrays of such an operation are ready, the caller's thread runs it.
+const int32_t kAtOnce = 4;
+// A trip through the engine's threads takes longer than this much work.
+const int64_t kBlocksScannedByCaller = 8, kBlocksUpdatedByCaller = 1;
 
 // Rows of the int64 tables that native.py builds.
 struct ScanEntry { int64_t array, dtype, size; };
@@ -44,16 +47,17 @@ struct Access {
     }
   }
 
-  bool push(void (*run)(void*, void*), void* job, void (*release)(void*), const char* name) {
+  bool push(void (*run)(void*, void*), void* job, void (*release)(void*), const char* name,
+            bool is_short = false) {
     return mxnet.push(run, job, release, kCpu, reads.data(), reads.size(), writes.data(),
-                      writes.size(), nullptr, 0, name) == 0;
+                      writes.size(), is_short ? &kAtOnce : nullptr, 0, name) == 0;
   }
 
   // An array's address and layout are final only once earlier work on it is done. One empty
   // operation waits for all of them; by advancing the version of the written ones, it also
   // cancels the reordering of weights that MKLDNN inference queues behind itself.
   bool settle(Handle token) {
-    return push([](void*, void*) {}, nullptr, nullptr, "mxamp_settle") &&
+    return push([](void*, void*) {}, nullptr, nullptr, "mxamp_settle", true) &&
            mxnet.wait_to_read(token) == 0;
   }
 
@@ -273,5 +277,7 @@ MXAMP_EXPORT int mxamp_update(const char* name, const UpdateEntry* entries, cons
     }
   }
   const auto release = [](void* job) { delete static_cast<Update*>(job); };
-  return access.push(run_job<Update>, update.release(), release, "mxamp_update") ? kOk : kMxnetError;
+  const bool is_short = update->partition.blocks() <= kBlocksUpdatedByCaller;
+  const bool pushed = access.push(run_job<Update>, update.release(), release, "mxamp_update", is_short);
+  return pushed ? kOk : kMxnetError;
 }

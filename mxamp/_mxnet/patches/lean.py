@@ -1,0 +1,93 @@
+"""Cheaper forms of MXNet's Python plumbing, which win back the time that mxamp's hooks take.
+
+A small model spends most of its time there. Each form handles the usual call only, and leaves any
+other, with every error message, to MXNet's own function.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Callable
+
+from mxamp._mxnet import mx
+from mxamp._mxnet.arrays import device_of
+from mxamp._util.runtime import Replacement
+
+_LIB = mx.base._LIB
+_REGISTER = sys.modules["mxnet.ndarray.register"]
+_PLAIN_INVOKE = _REGISTER._imperative_invoke
+_HANDLE = ctypes.c_void_p
+_HANDLES, _NUMBERS = ctypes.POINTER(_HANDLE), ctypes.POINTER(ctypes.c_int)
+_CLASSIC, _NUMPY = mx.nd.NDArray, mx.np.ndarray
+_DENSE = frozenset({_CLASSIC, _NUMPY})
+
+
+def lean_form_of(invoke: Callable[..., Any]) -> Callable[..., Any]:
+    """MXNet's pure Python way to call an operator encodes its attributes on every call."""
+    return _invoke if invoke is _PLAIN_INVOKE and "_ctypes" in invoke.__module__ else invoke
+
+
+def _invoke(
+    handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, gives_list: bool
+) -> Any:
+    if out is not None:
+        return _PLAIN_INVOKE(handle, inputs, keys, values, out, is_numpy, gives_list)
+    count, results, stypes, byref = ctypes.c_int(), _HANDLES(), _NUMBERS(), ctypes.byref
+    arrays = (_HANDLE * len(inputs))(*[array.handle for array in inputs])
+    op, size, names, texts = _encoded(handle, *keys, *map(str, values))
+    if status := _LIB.MXImperativeInvokeEx(
+        op, len(inputs), arrays, byref(count), byref(results), size, names, texts, byref(stypes)
+    ):
+        mx.base.check_call(status)
+    if count.value == 1 and not (gives_list or stypes[0]):
+        return (_NUMPY if is_numpy else _CLASSIC)(_HANDLE(results[0]))
+    make = mx._global_var._np_ndarray_cls if is_numpy else mx._global_var._ndarray_cls
+    outputs = [make(_HANDLE(results[i]), stype=stypes[i]) for i in range(count.value)]
+    return outputs if gives_list or len(outputs) != 1 else outputs[0]
+
+
+@lru_cache(maxsize=4096)
+def _encoded(handle: int, *keys_then_values: str) -> tuple[Any, int, Any, Any]:
+    count = len(keys_then_values) // 2
+    keys, values = keys_then_values[:count], keys_then_values[count:]
+    return _HANDLE(handle), count, mx.base.c_str_array(keys), mx.base.c_str_array(values)
+
+
+def _checking_kinds(name: str, kind: type) -> Replacement:
+    """MXNet's check that an operator was given its own kind of array runs an import statement."""
+    plain, allowed = getattr(_REGISTER, name), {kind}
+
+    def verify(op: str, function: str, arrays: Sequence[object], out: object) -> None:
+        if out is not None or not allowed.issuperset(map(type, arrays)):
+            plain(op, function, arrays, out)
+
+    return _REGISTER, name, verify
+
+
+def _gathering_devices() -> Replacement:
+    """Each call of a HybridBlock asks every input twice for its device, and hashes the answers."""
+    plain = mx.gluon.block._gather_type_ctx_info
+
+    def gather(arguments: Any) -> tuple[bool, bool, set[Any], Any]:
+        if type(arguments) is list:
+            arrays = [x for each in arguments for x in (each if type(each) is list else (each,))]
+            if _DENSE.issuperset(map(type, arrays)):
+                devices: set[tuple[str, int]] = set(map(device_of, arrays))
+                if len(devices) == 1:
+                    ctx = mx.Context(*devices.pop())
+                    return False, True, {ctx}, ctx
+        found: tuple[bool, bool, set[Any], Any] = plain(arguments)
+        return found
+
+    return mx.gluon.block, "_gather_type_ctx_info", gather
+
+
+def lean_replacements() -> list[Replacement]:
+    return [
+        _checking_kinds("_verify_all_legacy_ndarrays", _CLASSIC),
+        _checking_kinds("_verify_all_np_ndarrays", _NUMPY),
+        _gathering_devices(),
+    ]
