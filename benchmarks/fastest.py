@@ -1,4 +1,4 @@
-"""Unedited loops under `init("fastest", auto=True)` beside stock MXNet. See docs/performance.md."""
+"""Unedited loops under `mxamp run --amp fastest` beside stock MXNet. See docs/performance.md."""
 
 import argparse
 from collections.abc import Callable

@@ -3,16 +3,18 @@
 The switch wraps every Trainer of a process, so the two cannot share one.
 """
 
+import io
 import multiprocessing
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr
 from typing import Any, NamedTuple
 
 # MXNet reads this on import, and by default takes only half of the cores.
 os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
 
-import mxamp
+from mxamp.tools.run import switched_on
 
 import numpy as np
 from whole_step import peak_mb
@@ -35,15 +37,16 @@ HEADING = f"{'stock ms':>9}{'switch':>9}{'speed':>9}{'memory':>9}"
 
 
 def serve(pipe: Any, make_step: Callable[[], Callable[[], None]], dtype: str) -> None:
-    if dtype:
-        mxamp.init(dtype, auto=True)
-    step = make_step()
-    while pipe.recv():
-        times = [time.perf_counter()]
-        while times[-1] - times[0] < TURN_SECONDS:
-            step()
-            times.append(time.perf_counter())
-        pipe.send((np.median(np.diff(times)) * 1000, peak_mb()))
+    """`switched_on` is what `mxamp run --amp` does. Its summary is dropped."""
+    with ExitStack() as silence, switched_on(dtype or None, (), None):
+        step = make_step()
+        while pipe.recv():
+            times = [time.perf_counter()]
+            while times[-1] - times[0] < TURN_SECONDS:
+                step()
+                times.append(time.perf_counter())
+            pipe.send((np.median(np.diff(times)) * 1000, peak_mb()))
+        silence.enter_context(redirect_stderr(io.StringIO()))
 
 
 def compare(make_step: Callable[[], Callable[[], None]], dtype: str, turns: int) -> Result:

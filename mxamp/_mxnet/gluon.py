@@ -16,6 +16,7 @@ from mxamp._mxnet.patches import leaves
 
 import numpy
 
+_GLUON = mx.gluon.__path__[0]
 dtype_and_request = attrgetter("_dtype", "_grad_req")  # of a parameter
 
 
@@ -32,6 +33,12 @@ def descendants(block: Block) -> Iterator[Block]:
 
 def own_parameters(block: Any) -> list[Parameter]:
     return [*block.params.values(), *block._reg_params.values()]
+
+
+def has_parameters(block: Any) -> bool:
+    """Of its own, or in any block inside it."""
+    is_owner = block._params._params or block._reg_params
+    return bool(is_owner) or any(map(has_parameters, block._children.values()))
 
 
 def has_frozen_parameter(block: Any) -> bool:
@@ -55,6 +62,15 @@ def attributes_of(owner: object) -> list[object]:
 def is_hybridized_or_hooked(block: Any) -> bool:
     is_watched = block._forward_hooks or block._forward_pre_hooks or vars(block).get("_callback")
     return bool(is_watched or vars(block).get("_active"))
+
+
+def has_stock_code(block: Any) -> bool:
+    """Whether Gluon's own methods compute it. A script may have replaced them."""
+    methods = block.forward, getattr(block, "hybrid_forward", block.forward)
+    try:
+        return all(each.__code__.co_filename.startswith(_GLUON) for each in methods)
+    except AttributeError:
+        return False
 
 
 class TracedBlock(mx.gluon.HybridBlock):

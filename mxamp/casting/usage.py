@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mxamp.casting.decisions import Form, Layer
 
 _MAX_LAYERS = 5000  # a script that makes a block in each step makes new names without end
+_MAX_WAITING = 256
 
 
 class Obstacle(NamedTuple):
@@ -25,16 +26,37 @@ class Usage:
     """An observer of layers. Work is counted in the multiplications of forward passes."""
 
     def __init__(self) -> None:
-        self.layers: dict[str, Layer] = {}  # as each last ran
-        self._work: Counter[tuple[str, str, str, Form]] = Counter()
+        self._layers: dict[str, Layer] = {}
+        self._tally: Counter[tuple[str, str, str, Form]] = Counter()
+        # A graph reports the same list on every call, so calls are counted by the list's identity.
+        self._waiting: dict[int, tuple[Sequence[Layer], int]] = {}
 
     def __call__(self, layers: Sequence[Layer]) -> None:
-        for layer in layers:
-            if len(self.layers) < _MAX_LAYERS:
-                self.layers[layer.name] = layer
-            if layer.multiplications:
-                kind = layer.dtype, layer.reason, layer.advice, layer.form
-                self._work[kind] += layer.multiplications
+        _, calls = self._waiting.pop(id(layers), (layers, 0))
+        self._waiting[id(layers)] = layers, calls + 1
+        if len(self._waiting) > _MAX_WAITING:
+            self._add_up()
+
+    def _add_up(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for layers, calls in list(waiting.values()):
+            for layer in layers:
+                if len(self._layers) < _MAX_LAYERS:
+                    self._layers[layer.name] = layer
+                if layer.multiplications:
+                    kind = layer.dtype, layer.reason, layer.advice, layer.form
+                    self._tally[kind] += calls * layer.multiplications
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        """As each last ran."""
+        self._add_up()
+        return self._layers
+
+    @property
+    def _work(self) -> Counter[tuple[str, str, str, Form]]:
+        self._add_up()
+        return self._tally
 
     @property
     def total(self) -> int:

@@ -218,6 +218,8 @@ def _operands() -> Iterator[tuple[list[NDArray], list[NDArray]]]:
             copies.append(out)
         return run(inputs, out)
 
-    handlers = Handlers(note, lambda block, op: op, lambda group, index, inputs, bind: bind())
+    handlers = Handlers(
+        note, lambda block, op, inputs: op(*inputs), lambda group, index, inputs, bind: bind()
+    )
     with runtime.holding(Patch(lambda: hook_replacements(handlers))):
         yield arrays, copies

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any, Callable, NamedTuple, Optional
 
 from mxamp._mxnet import NDArray, mx
@@ -99,6 +100,10 @@ def has_gradient_array(name: str) -> bool:
     return name.startswith("var")
 
 
+def with_gradient_arrays(names: Iterable[str]) -> set[str]:
+    return set(filter(methodcaller("startswith", "var"), names))
+
+
 def is_differentiated(array: NDArray) -> bool:
     """Whether a backward pass may want its gradient."""
     return not (recorded_name(array) or "null").startswith("null")
@@ -121,6 +126,14 @@ def _recorded_symbol(handle: Any) -> Any:
     return None if failed else mx.sym.Symbol(symbol)
 
 
+def _input_names(symbol: Any) -> list[str]:
+    """`list_inputs`, without a Python call for each name."""
+    count, names = ctypes.c_uint(), ctypes.POINTER(ctypes.c_char_p)()
+    places = ctypes.byref(count), ctypes.byref(names)
+    mx.base.check_call(_LIB.NNSymbolListInputNames(symbol.handle, 0, *places))
+    return list(map(bytes.decode, names[: count.value]))
+
+
 def free_record(heads: Sequence[NDArray]) -> None:
     """Free a graph that was kept, by a pass over it that has nothing to compute there."""
     anchor = call("_zeros", shape=(1,), ctx=heads[0].context)
@@ -134,7 +147,7 @@ def free_record(heads: Sequence[NDArray]) -> None:
 def backward_in_predict_mode(heads: Sequence[NDArray], leaves: Sequence[NDArray]) -> None:
     """A pass that no handler sees. It is not run if it would write other gradients than theirs."""
     reached = {name for head in heads for name in mx.autograd.get_symbol(head).list_inputs()}
-    written = set(filter(has_gradient_array, reached))
+    written = with_gradient_arrays(reached)
     if written and written <= set(map(recorded_name, leaves)):
         _run(_PLAIN_BACKWARD, heads, [None] * len(heads), 0, None, (ctypes.c_int(0),) * 3)
 
@@ -212,7 +225,7 @@ def _replacements() -> list[Replacement]:
         if (handler := _hook.handler) is None:
             run(given, bool(retains))
         else:
-            inputs = [symbols[i].list_inputs() for i in kept]
+            inputs = [_input_names(symbols[i]) for i in kept]
             handler(Backward(arrays, given, inputs, not wanted, bool(retains), bool(creates), run))
         if wanted:
             _hand_over(returned, *places)

@@ -13,6 +13,7 @@ from mxamp._mxnet.gluon import (
     descendants,
     forget_graph,
     has_graph,
+    has_parameters,
     opens_name_scope,
     own_parameters,
     stored_arrays,
@@ -22,6 +23,7 @@ from mxamp._mxnet.patches.subclasses import Method, MethodPatch
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Exclusion
+from mxamp.casting.hooks.small_losses import SMALL_LOSSES, run_small_loss
 from mxamp.casting.hooks.stock_graphs import run_as_graph
 from mxamp.casting.scope import Owner
 
@@ -61,7 +63,7 @@ def call_block(plain: Callable[..., object], block: Block, *args: object) -> obj
     outer, exclusions = thread.owner, thread.exclusions
     retypings.refresh(block)
     # One without parameters, such as an image transform or a loss, is whatever its caller is.
-    is_model = outer.is_model or any(map(own_parameters, descendants(block))) or outer.is_model
+    is_model = outer.is_model or has_parameters(block) or outer.is_model
     try:
         if repairs and not outer.counts:
             params = (param for each in descendants(block) for param in own_parameters(each))
@@ -74,7 +76,8 @@ def call_block(plain: Callable[..., object], block: Block, *args: object) -> obj
         )
         names[1].setdefault("", 0)  # marks the inside of a block
         thread.owner = Owner(is_model, outer.is_excluded or any(matches), *names, block)
-        result = run_as_graph(block, args)
+        run_whole = run_small_loss if type(block) in SMALL_LOSSES else run_as_graph
+        result = run_whole(block, args)
         return plain(block, *args) if result is None else result
     finally:
         thread.owner, thread.exclusions = outer, exclusions

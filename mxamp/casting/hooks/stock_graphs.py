@@ -21,6 +21,7 @@ from mxamp._mxnet.gluon import (
     attributes_of,
     children,
     descendants,
+    has_stock_code,
     is_hybridized_or_hooked,
 )
 from mxamp._util.runtime import runtime
@@ -89,7 +90,7 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
     description, known = _Description.of(blocks), _traces.get(block)
     if known is None or not description.matches(known[0]):
         if not all(
-            _is_stock(x) and _has_stock_code(x) and not is_hybridized_or_hooked(x) for x in blocks
+            _is_stock(x) and has_stock_code(x) and not is_hybridized_or_hooked(x) for x in blocks
         ):
             return None
         with _traces.lock:
@@ -115,9 +116,3 @@ def _is_wanted(data: NDArray) -> bool:
 
 def _is_stock(block: Block) -> bool:
     return type(block).__module__.startswith(_STOCK_MODULES) and not isinstance(block, _UNFIT)
-
-
-def _has_stock_code(block: Any) -> bool:
-    methods = (getattr(block, name, block.forward) for name in ("forward", "hybrid_forward"))
-    files = (getattr(getattr(method, "__code__", None), "co_filename", "") for method in methods)
-    return all(file.startswith(mx.gluon.__path__[0]) for file in files)

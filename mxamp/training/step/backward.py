@@ -124,7 +124,7 @@ def _watch_until_settled(stepper: Stepper) -> None:
 def gradient_of(weight: NDArray, array: NDArray, accumulates: bool, owner: Stepper) -> Gradient:
     name = autograd.recorded_name(weight)
     with runtime.lock:
-        gradient = Gradient(array, accumulates)
+        gradient = Gradient(array, accumulates, name)
         gradient = gradient if name is None else _known.gradients.setdefault(name, gradient)
         follower.gradients[storage_of(gradient.array)] = gradient
     others = (ref for ref in gradient.owners if ref() not in (None, owner))
@@ -189,8 +189,8 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
 def on_backward(backward: autograd.Backward) -> None:
     names = set().union(*backward.inputs)
     buffers = loss_layers.take_scale_buffers(names, is_last_pass=not backward.retains_graph)
-    if plain := _plain_pass(backward, names):
-        _run_plain(backward, *plain)
+    if stepper := _stepper_if_plain(backward, names):
+        _run_plain(backward, stepper)
         return
     starts = [
         follower.start_of(head, given, is_marked=not _known.marks.keys().isdisjoint(inputs))
@@ -222,41 +222,33 @@ def on_backward(backward: autograd.Backward) -> None:
                 del _known.marks[name]
 
 
-def _plain_pass(
-    backward: autograd.Backward, names: set[str]
-) -> tuple[Stepper, set[Gradient]] | None:
+def _stepper_if_plain(backward: autograd.Backward, names: set[str]) -> Stepper | None:
     """The commonest pass under bfloat16, which small models need to be cheap.
 
-    It has no scale, is the first of its step, and overwrites one Stepper's gradients and no others.
+    It has no scale, is the first of its step, and overwrites all of one Stepper's gradients and no
+    others.
     """
-    if (
-        follower.is_following
-        or not backward.writes_gradients
-        or not _known.marks.keys().isdisjoint(names)
-    ):
+    if follower.is_following or not backward.writes_gradients:
         return None
-    found = [_known.gradients.get(name) for name in filter(autograd.has_gradient_array, names)]
-    owners = found[0].owners if found and found[0] else []
-    stepper = owners[0]() if len(owners) == 1 else None
+    if not _known.marks.keys().isdisjoint(names):
+        return None
+    leaf_names = autograd.with_gradient_arrays(names)
+    first = _known.gradients.get(next(iter(leaf_names), ""))
+    stepper: Stepper | None = first.owners[0]() if first and first.owners else None
     if stepper is None or not isinstance(stepper.stage, Idle) or stepper.callers_scale():
         return None
     scaler = stepper.scaler
     if scope.process.is_automatic and scaler.enabled and (scaler.dynamic or scaler.loss_scale != 1):
         return None
-    written = {each for each in found if each and not each.accumulates and each.owners == owners}
-    return (stepper, written) if len(written) == len(found) else None
+    return stepper if stepper.gradients().are_only_overwritten_by(leaf_names) else None
 
 
-def _run_plain(backward: autograd.Backward, stepper: Stepper, written: set[Gradient]) -> None:
-    losses = []
-    if scope.process.is_automatic and not backward.creates_graph:
+def _run_plain(backward: autograd.Backward, stepper: Stepper) -> None:
+    is_unseen = scope.process.is_automatic and not backward.creates_graph
+    if is_unseen:
         advice.note_loss_scale()
-        losses = _losses(backward)
-        stepper.note_outside_scale(1.0)
     follower.note_functions(backward.heads, None)
-    stepper.note_pass(written, None, losses)
-    for gradient in written:
-        gradient.begin_pass(1.0)
+    stepper.note_plain_pass(_losses(backward) if is_unseen else None)
     backward.run(backward.head_gradients, backward.retains_graph)
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from mxamp._mxnet import Context, NDArray, mx
@@ -27,8 +28,9 @@ Mask = numpy.ndarray  # one flag for each parameter
 class Gradient:
     """One gradient array and the scale that it holds. Trainers that share the array share this."""
 
-    def __init__(self, array: NDArray, accumulates: bool) -> None:
+    def __init__(self, array: NDArray, accumulates: bool, recorded_name: str | None = None) -> None:
         self.array, self.accumulates = array, accumulates
+        self.recorded_name = recorded_name  # of its weight
         self.scale = 1.0
         self.is_current = False  # a backward pass was seen to write it since the last step
         self.is_summed = False  # over devices and workers, perhaps by another Trainer
@@ -116,7 +118,13 @@ class Gradients:
         self.accumulating = numpy.array([x.gradients[0].accumulates for x in entries], bool)
         self.every: Mask = numpy.ones(len(entries), bool)
         self._flags, self._shape = flags, (len(by_device), len(entries))
+        self._overwritten = {each.recorded_name for each in self.all if not each.accumulates}
         self._scan: tuple[bytes, Scan] | None = None
+
+    def are_only_overwritten_by(self, recorded_names: set[str]) -> bool:
+        """Whether a pass to these weights overwrites them all, and concerns no other Trainer."""
+        is_all = len(recorded_names) == len(self.all) and recorded_names == self._overwritten
+        return is_all and sum(map(len, map(attrgetter("owners"), self.all))) == len(self.all)
 
     def fresh(self) -> numpy.ndarray:
         """By device and parameter."""

@@ -51,6 +51,7 @@ from mxamp.training.step.step_state import Losses, StepGroup
 import numpy
 
 _LARGEST_FLOAT16 = float(numpy.finfo(numpy.float16).max)
+_TRUE = OutsideScale(1.0, is_beyond_help=False)
 Observer = Callable[["Stepper", StepResult], None]  # called after each step
 
 
@@ -200,6 +201,20 @@ class Stepper:
         passes.written |= written
         if group is not None and group is not passes.group:
             passes.inherited = group
+
+    def note_plain_pass(self, losses: list[NDArray] | None) -> None:
+        """The step's first pass is about to overwrite every gradient, with no scale.
+
+        Under the switch it comes with its `losses`.
+        """
+        gradients = self.gradients()
+        if gradients.statistics.arrays:
+            self.save_statistics()
+        passes = Passes(written=set(gradients.all), outside=None if losses is None else _TRUE)
+        passes.losses.add(losses or [], [])
+        self.stage = Accumulating(passes)
+        for each in gradients.all:
+            each.begin_pass(1.0)
 
     def note_outside_scale(self, scale: float, is_beyond_help: bool = False) -> None:
         passes = self._passes()
