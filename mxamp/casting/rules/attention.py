@@ -30,6 +30,10 @@ def _softmax(site: Site) -> Lowering | None:
     if not (is_usual and (is_large or site.reads_bfloat16) and _takes_mask(site, masking)):
         return None
     is_low = site.call.feeds_products and (site.reads_bfloat16 or _is_for_bfloat16(site))
+    # For the plainest form in float32, MXNet has a oneDNN kernel that is faster than ours.
+    has_extras = masking or rate or "scale" in attrs or site.has("temperature") or len(scores) > 4
+    if not (has_extras or is_low or site.reads_bfloat16):
+        return None
     reason = "mxamp's kernel is faster than MXNet's"
     reason += "; it computes in float32, and only matrix products read it" * is_low
     return site.native(

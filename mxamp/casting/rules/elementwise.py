@@ -12,7 +12,7 @@ from mxamp.casting.policy import Role
 from mxamp.casting.rules.convolution import narrowed
 from mxamp.casting.rules.defaults import FOLLOWS
 from mxamp.casting.rules.registry import rule
-from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, REAL, WIDE, Site
+from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, MIN_VALUES_ALONE, REAL, WIDE, Site
 from mxamp.graph.ir import integers
 
 SCALINGS = ("_mul_scalar", "_div_scalar", "_npi_multiply_scalar", "_npi_true_divide_scalar")
@@ -31,11 +31,13 @@ def followed(site: Site) -> Lowering | None:
     return site.run_in(REAL, FOLLOWS)._replace(is_blocked=is_blocked)
 
 
-@rule("LeakyReLU", alone=True)
+@rule("LeakyReLU")
 def _gelu(site: Site) -> Lowering | None:
+    """In float32, MXNet's oneDNN kernel is as fast as ours."""
     if site.attrs.get("act_type") != "gelu" or site.operands[0].is_blocked:
         return None
-    return _as_it_comes(site, "activation", function="gelu")
+    is_fit = site.reads_bfloat16 and site.role and site.can_be_native()
+    return site.native("activation", REAL, FOLLOWS, function="gelu") if is_fit else None
 
 
 @rule("Activation", "LeakyReLU", "elemwise_add")
@@ -84,9 +86,12 @@ def _dropout(site: Site) -> Lowering | None:
         return site.native("activation", REAL, FOLLOWS, function="scale", scale=1.0)
     # Among dense layers that are called by themselves, MXNet's can carry a gradient penalty.
     is_among_dense = not site.call.in_graph and len(site.operands[0].shape or ()) == 2
-    if not rate or (site.call.training and is_among_dense):
+    if not rate or (site.call.training and is_among_dense) or not site.can_be_native():
         return None
-    return _as_it_comes(site, "dropout", p=rate)
+    if site.reads_bfloat16 and site.role:
+        return site.native("dropout", REAL, FOLLOWS, p=rate)
+    is_large = site.has_values_for_native(alone=4 * MIN_VALUES_ALONE)
+    return site.native("dropout", WIDE, _FASTER, p=rate) if is_large else None
 
 
 def dropout_rate(site: Site, attrs: Mapping[str, Any]) -> float | None:
@@ -113,12 +118,3 @@ def _add(site: Site) -> Lowering | None:
     # MXNet adds float32 arrays of one shape quickly, and keeps neither for the backward pass.
     gains = part != whole or any(operand.dtype == BFLOAT16 for operand in site.operands)
     return site.native("add", WIDE, _FASTER, order) if fits and is_large and gains else None
-
-
-def _as_it_comes(site: Site, name: str, **settings: Any) -> Lowering | None:
-    if not site.can_be_native():
-        return None
-    if site.reads_bfloat16 and site.role:
-        return site.native(name, REAL, FOLLOWS, **settings)
-    is_large = site.has_values_for_native()
-    return site.native(name, WIDE, _FASTER, **settings) if is_large else None

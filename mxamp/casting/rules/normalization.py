@@ -7,7 +7,7 @@ from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.elementwise import dropout_rate, followed
 from mxamp.casting.rules.layouts import fills_blocks
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
-from mxamp.casting.rules.site import MIN_VALUES, WIDE, Site
+from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, MIN_VALUES_ALONE, WIDE, Site
 from mxamp.graph.ir import Node
 
 
@@ -23,7 +23,12 @@ def _layer_norm(site: Site) -> Lowering | None:
         return None
     rate = dropout_rate(site, site.attrs["dropout"]) if "dropout" in site.attrs else 0.0
     fits = all(shape == site.shapes[0] for shape in site.shapes[3:])
-    if rate is None or not fits or not site.has_values_for_native(MIN_VALUES // 8):
+    # MXNet's backward pass is slow. Forward, ours gains only by sparing casts, or on much data.
+    if site.call.training or any(operand.dtype == BFLOAT16 for operand in site.operands):
+        is_large = site.has_values_for_native(MIN_VALUES // 8)
+    else:
+        is_large = site.has_values_for_native(MIN_VALUES_ALONE, 16 * MIN_VALUES_ALONE)
+    if rate is None or not (fits and is_large):
         return None
     reason = "it computes in float32, where mxamp's kernel is faster than MXNet's"
     return site.native("layer_norm", WIDE, reason, eps=float(site.attrs.get("eps", 1e-5)), p=rate)

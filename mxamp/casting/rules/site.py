@@ -64,8 +64,10 @@ class Site:
         data = self.operands[0]
         return self.call.in_graph and data.dtype == BFLOAT16 and not data.has_fixed_shape
 
-    def has_values_for_native(self, least: int = MIN_VALUES) -> bool:
-        return self.operands[0].size >= (least if self.call.in_graph else MIN_VALUES_ALONE)
+    def has_values_for_native(
+        self, in_graph: int = MIN_VALUES, alone: int = MIN_VALUES_ALONE
+    ) -> bool:
+        return self.operands[0].size >= (in_graph if self.call.in_graph else alone)
 
     def can_be_native(self, multiplies: bool = False, indices: Sequence[int] = ()) -> bool:
         """`indices` are the positions of operands that need not be floats."""
