@@ -41,10 +41,11 @@ class Exclusion:
         return bool(self._patterns_of(name))
 
     def has_block(self, block: Block) -> bool:
-        """By itself, by its name, or by the name of one of its own parameters."""
+        """By itself, by its name or prefix, or by the name of one of its own parameters."""
         # A SymbolBlock owns the parameters of all its layers, and one of them means only its own.
         params = () if isinstance(block, mx.gluon.SymbolBlock) else own_parameters(block)
-        names = filter(None, [block.name, *(param.name for param in params)])
+        prefix = block.prefix if block.prefix in self._literals else None
+        names = filter(None, [block.name, prefix, *(param.name for param in params)])
         return any([weakref.ref(block) in self._blocks, *map(self.has_name, names)])
 
     def nodes_in(self, graph: Graph, block: Block | None = None) -> set[str]:
@@ -129,7 +130,8 @@ class Exclusion:
         """
         unused = set(self.patterns).difference(*map(self._patterns_of, known))
         for name in saved if unused else ():
-            owners = (name[:end] for end, letter in enumerate(name) if letter == "_" and end)
+            owners = [name[:end] for end, letter in enumerate(name) if letter == "_" and end]
+            owners += self._literals.intersection(f"{each}_" for each in owners)
             if not unused.isdisjoint([each for x in owners for each in self._patterns_of(x)]):
                 yield name
 

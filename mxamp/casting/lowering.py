@@ -61,6 +61,7 @@ class Call(NamedTuple):
     train_mode: bool | None = None  # whether Dropout drops; None if that can differ between runs
     feeds_products: bool = False  # its result is only read by matrix products
     feeds_normalization: bool = False  # or only by a softmax or a LayerNorm
+    may_need_second_derivative: bool = False
     keeps_order: bool = False  # a substitute must take the operands in the order given
 
 

@@ -60,11 +60,12 @@ class _ProcessState:
     is_automatic: bool = False
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
+    has_input_gradients: bool = False  # the script wants some that are no parameter's
     observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 
     def close(self) -> None:
         self.policy, self.exclusions = None, ()
-        self.is_automatic = self.has_recorded_float16 = False
+        self.is_automatic = self.has_recorded_float16 = self.has_input_gradients = False
 
 
 @dataclass

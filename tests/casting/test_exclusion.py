@@ -65,6 +65,7 @@ CASES = [
     (lambda net: net, "11111"),
     (lambda net: "net_fc1_fwd", "01000"),
     (lambda net: ["net_fc1", "net_stage"], "11000"),
+    (lambda net: ["net_fc1_", "net_stage_"], "11000"),
     (lambda net: "net_fc10_weight", "00100"),
     (lambda net: "*fc1*", "01100"),
     (lambda net: "net_own_*", "00011"),

@@ -5,6 +5,9 @@ import gc
 import weakref
 
 import mxamp
+from mxamp.casting import backends
+from mxamp.casting.weight_budget import over_budget
+from mxamp.graph.ir import Graph
 
 import mxnet as mx
 import numpy as np
@@ -12,7 +15,7 @@ import pytest
 from model_cases import chain
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
-from support import relative_error, values_of
+from support import needs_operators, operators_run, relative_error, values_of
 
 X = nd.random.normal(shape=(2, 3, 8, 8))
 
@@ -136,3 +139,43 @@ def test_tracing_takes_no_names_and_keeps_no_block_alive():
     del net
     gc.collect()
     assert alive() is None
+
+
+@needs_operators
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_gradient_penalty_passes_through_dense_layers_that_would_gain(is_computed, monkeypatch):
+    monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
+    net = chain(nn.Dense(256), nn.HybridLambda("sigmoid"), nn.Dense(1))
+    x = nd.random.normal(shape=(64, 256))
+    net.initialize(mx.init.Xavier())
+
+    def gradient():
+        with autograd.record():
+            scores = net(nd.sin(x) if is_computed else x)
+            penalty = autograd.grad(scores, x, create_graph=True)[0].square()
+        penalty.backward()
+        return [values_of(net[0].weight.grad())]
+
+    with autograd.record(), operators_run() as ran:
+        net(x)
+    assert "_mxamp_dense" in ran
+    x.attach_grad()
+    found = gradient()
+    mxamp.deinit()
+    assert relative_error(found, gradient()) < 1e-6
+
+
+@pytest.mark.parametrize(("images", "in_float32"), [(1, ["b"]), (200, [])])
+def test_layers_stay_float32_only_while_their_copies_outweigh_what_is_saved(images, in_float32):
+    data = mx.sym.Convolution(mx.sym.var("x"), kernel=(3, 3), num_filter=640, name="a")
+    data = mx.sym.Convolution(data, kernel=(3, 3), num_filter=640, name="b")
+    shapes = dict(zip(data.list_arguments(), data.infer_shape(x=(images, 640, 6, 6))[0]))
+    assert sorted(over_budget(Graph.from_symbol(data), shapes)) == in_float32
+
+
+def test_explain_names_a_layer_that_memory_keeps_in_float32(bfloat16_mode):
+    net = chain(nn.Conv2D(2304, 1, in_channels=2304))
+    net.initialize("zeros")
+    with autograd.record():
+        (layer,) = mxamp.explain(net, nd.ones((1, 2304, 1, 1)))["layers"]
+    assert layer["dtype"] == "float32" and ("more memory" in layer["reason"]) == (bfloat16_mode == "real")

@@ -39,6 +39,7 @@ from mxamp.casting.graph_pass import (
 from mxamp.casting.hooks import shortcut, stepwise
 from mxamp.casting.hooks.imperative import refuse_low_statistics, shared_weight
 from mxamp.casting.policy import Policy
+from mxamp.casting.weight_budget import as_over_budget, over_budget
 from mxamp.casting.weight_cache import WeightCache
 from mxamp.graph.ir import Graph
 from mxamp.graph.rewrite import with_dtypes
@@ -212,6 +213,12 @@ class _Variants:
         setting = key[0]
         shapes = {name: array.shape for name, array in zip(self._names, arrays)}
         decisions: Sequence[Decision] | None
+        form = Form.TRACED if isinstance(block, TracedBlock) else Form.HYBRIDIZED
+        heavy: frozenset[str] = frozenset()
+        is_real = setting.backends and setting.backends.has_real_bfloat16
+        if form is Form.TRACED and setting.training and is_real:
+            heavy = over_budget(Graph.from_symbol(self._symbol), shapes)
+            setting = setting._replace(excluded=(*setting.excluded, heavy))
         with self._lock:
             planned = self._planned.setdefault(setting, [])
             for cast, variant in planned:  # noqa: B007 (the one that fits is used below)
@@ -219,14 +226,11 @@ class _Variants:
                     break
             else:
                 cast = self._plan(setting, arrays)
-                backends = None if setting.training else setting.backends
-                variant = self._variant(
-                    block, cast.graph, bool(backends and backends.has_real_bfloat16)
-                )
+                variant = self._variant(block, cast.graph, bool(is_real and not setting.training))
                 planned.insert(0, (cast, variant))
                 decisions = cast.decisions
-            form = Form.TRACED if isinstance(block, TracedBlock) else Form.HYBRIDIZED
             layers = [x for each in decisions if setting.is_explained for x in each.layers(form)]
+            layers = [as_over_budget(x) if x.name in heavy else x for x in layers]
             if len(self._by_shapes) >= _MAX_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[key] = variant, layers

@@ -100,8 +100,9 @@ def _run_under(
 def attach_grad(
     plain: Callable[..., None], array: NDArray, grad_req: str = "write", *args: Any, **kwargs: Any
 ) -> None:
-    """MXNet makes the gradient with `zeros_like`, which hands Python float32 for bfloat16."""
     plain(array, grad_req, *args, **kwargs)
+    scope.process.has_input_gradients = True
+    # MXNet has made the gradient with `zeros_like`, which hands Python float32 for bfloat16.
     if dtype_of(array) == "bfloat16" and not is_sparse(array.grad):
         with mx.autograd.pause():
             mx.autograd.mark_variables([array], [call("zeros_like", array)], grad_req)
@@ -144,6 +145,10 @@ def run_cast(
     is_product = role is Role.LOW or op in table.PRODUCTS
     operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
+    if is_recording and policy.dtype == FASTEST and is_product:
+        # A gradient penalty starts from an input that was given a gradient.
+        scope.process.has_input_gradients |= inputs[0].grad is not None
+        use = use._replace(may_need_second_derivative=scope.process.has_input_gradients)
     lowering = lower(backend, policy, use)
     observer, name = scope.current_observer(), layer or scope.thread.owner.prefix + op.lower()
     layers = (

@@ -44,6 +44,9 @@ def _fully_connected(site: Site) -> Lowering | None:
         return site.faster_in_float32(work, _FEW_ROWS, LARGER_BATCH)
     if work < NEGLIGIBLE_WORK and not (site.backend.rounds or has_low_weight):
         return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
+    if site.call.may_need_second_derivative and not has_low_weight:
+        reason = "inputs have gradients, and a gradient penalty could not pass through bfloat16"
+        return site.run_in(WIDE, reason, "hybridize, if there is no such penalty")
     # Inference in a graph casts each weight once. MXNet's kernel also keeps it reordered, which
     # counts while the rows are few.
     keeps_weight = site.call.in_graph and not site.call.training
