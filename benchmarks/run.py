@@ -12,6 +12,7 @@ from pathlib import Path
 os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
 
 import mxamp
+from mxamp._mxnet.runtime import onednn_bfloat16
 from mxamp.tools.info import facts
 
 import torch
@@ -132,7 +133,9 @@ def time_step(name: str, repeats: int) -> dict:
 
 def time_model(name: str, repeats: int) -> dict:
     workload = MODELS[name]
-    names = ["stock", "mxamp", *workload.peers]
+    # Without AVX-512, PyTorch has no bfloat16 kernel for some of these layers.
+    peers = (x for x in workload.peers if onednn_bfloat16().runs or x not in whole_step.TORCH)
+    names = ["stock", "mxamp", *peers]
     contenders = {each: whole_step.stepper(workload, each) for each in names}
     results = alternate(contenders, min(repeats, 3) if workload.batch else repeats)
     mxamp.deinit()
@@ -172,7 +175,7 @@ def main() -> None:
     print()
     targets = []
     for workload, figure, top, bottom, least, most in TARGETS:
-        if workload in results:
+        if {top, bottom} <= results.get(workload, {}).keys():
             ratio = results[workload][top][figure] / results[workload][bottom][figure]
             goal = f"at least {least}" if least else f"at most {most}"
             what, met = f"{workload}: {top} / {bottom} ({figure})", bool(least <= ratio <= most)
