@@ -17,6 +17,7 @@ from mxamp._mxnet.patches import leaves
 import numpy
 
 _GLUON = mx.gluon.__path__[0]
+_REQUEST = attrgetter("_grad_req")
 dtype_and_request = attrgetter("_dtype", "_grad_req")  # of a parameter
 
 
@@ -42,7 +43,7 @@ def has_parameters(block: Any) -> bool:
 
 
 def has_frozen_parameter(block: Any) -> bool:
-    return any(param._grad_req == "null" for param in block._params._params.values())
+    return "null" in map(_REQUEST, block._params._params.values())
 
 
 def opens_name_scope(block: Any) -> bool:

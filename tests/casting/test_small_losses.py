@@ -89,6 +89,7 @@ def test_shapes_that_do_not_fit_get_mxnets_own_error():
     mxamp.init("fastest")
     with pytest.raises(ValueError, match="Cannot reshape"):
         loss.L2Loss()(nd.ones((2, 3)), nd.ones((2, 4)))
+    assert loss.L2Loss()(nd.ones((1, 3)), nd.zeros((1, 3))).asscalar() == 0.5
 
 
 def test_a_derivative_can_still_be_recorded():

@@ -178,4 +178,6 @@ def test_explain_names_a_layer_that_memory_keeps_in_float32(bfloat16_mode):
     net.initialize("zeros")
     with autograd.record():
         (layer,) = mxamp.explain(net, nd.ones((1, 2304, 1, 1)))["layers"]
-    assert layer["dtype"] == "float32" and ("more memory" in layer["reason"]) == (bfloat16_mode == "real")
+    assert layer["dtype"] == "float32" and ("more memory" in layer["reason"]) == (
+        bfloat16_mode == "real"
+    )

@@ -65,6 +65,7 @@ def run_small_loss(block: Block, args: Sequence[Any]) -> NDArray | None:
     try:
         return graphs[key](args)
     except mx.MXNetError:  # separate calls may broadcast what a graph cannot, or name the fault
+        del graphs[key]  # a failed inference can leave a CachedOp half changed
         return None
 
 

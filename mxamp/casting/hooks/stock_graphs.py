@@ -79,14 +79,15 @@ _traces = runtime.process_state(_Traces)
 
 def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
     """The block's result, or None if it has to be called in the ordinary way."""
-    may_convolve = children(block) or isinstance(block, _CONVOLUTION)
-    if not (may_convolve and _is_stock(block)) or is_hybridized_or_hooked(block):
+    if not (children(block) or isinstance(block, _CONVOLUTION)):
+        return None
+    if not _is_stock(block) or is_hybridized_or_hooked(block) or not _convolves(block):
         return None
     if len(args) != 1 or type(args[0]) not in (mx.nd.NDArray, mx.np.ndarray):
         return None
-    blocks = list(descendants(block))
-    if not (any(isinstance(x, _CONVOLUTION) for x in blocks) and _is_wanted(args[0])):
+    if not _is_wanted(args[0]):
         return None
+    blocks = list(descendants(block))
     description, known = _Description.of(blocks), _traces.get(block)
     if known is None or not description.matches(known[0]):
         if not all(
@@ -99,6 +100,10 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
             _traces[block] = description, traced
         return result
     return known[1].forward(args[0])
+
+
+def _convolves(block: Block) -> bool:
+    return isinstance(block, _CONVOLUTION) or any(map(_convolves, children(block)))
 
 
 def _weak(value: object) -> object:
