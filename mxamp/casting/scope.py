@@ -60,7 +60,7 @@ class _ProcessState:
     is_automatic: bool = False
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
-    has_input_gradients: bool = False  # the script wants some that are no parameter's
+    has_input_gradients: bool = False  # since the last step, for arrays that are no parameters
     observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 
     def close(self) -> None:

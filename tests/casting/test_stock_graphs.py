@@ -161,6 +161,10 @@ def test_a_gradient_penalty_passes_through_dense_layers_that_would_gain(is_compu
     assert "_mxamp_dense" in ran
     x.attach_grad()
     found = gradient()
+    gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0}).step(1, True)
+    with autograd.record(), operators_run() as ran:
+        net(x.detach())
+    assert "_mxamp_dense" in ran
     mxamp.deinit()
     assert relative_error(found, gradient()) < 1e-6
 

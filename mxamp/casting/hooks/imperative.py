@@ -145,7 +145,7 @@ def run_cast(
     is_product = role is Role.LOW or op in table.PRODUCTS
     operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
-    if is_recording and policy.dtype == FASTEST and is_product:
+    if is_recording and policy.dtype == FASTEST and op == "FullyConnected":
         # A gradient penalty starts from an input that was given a gradient.
         scope.process.has_input_gradients |= inputs[0].grad is not None
         use = use._replace(may_need_second_derivative=scope.process.has_input_gradients)

@@ -80,4 +80,5 @@ def _call_key(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> H
     if op != "FullyConnected":
         return None if op in REPAIRS else key_of(inputs[:2], op, owner.prefix, str(list(values)))
     is_plain = owner.block is not None and not has_frozen_parameter(owner.block)
-    return key_of(inputs[:1], op, owner.prefix, str(list(values))) if is_plain else None
+    more = op, owner.prefix, str(list(values)), scope.process.has_input_gradients
+    return key_of(inputs[:1], *more) if is_plain else None
