@@ -82,5 +82,5 @@ class Usage:
         if not (work := found[Form.SINGLE] + found[Form.TRACED]):
             return None
         traced = ", though mxamp ran Gluon's own layers as graphs" if found[Form.TRACED] else ""
-        advice = "call hybridize(), so that mxamp can join layers and spare the casts between them"
+        advice = "call hybridize(), so that mxamp can join layers and spare any casts between them"
         return Obstacle(work / self.total, f"not hybridized{traced}", advice)

@@ -65,7 +65,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Collection[Path]) -> None:
         if not folder.is_dir():
             raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
         if path.exists() and not path.is_file():
-            raise ValueError(f"cannot write {path}: it is a folder or a device")
+            raise ValueError(f"cannot write {path}: it is a folder, a pipe or a device")
         if not os.access(folder, os.W_OK):
             raise PermissionError(f"cannot write {path}: the folder {folder} is read-only")
         taken.append(path)

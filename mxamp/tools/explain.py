@@ -101,6 +101,8 @@ def explain(block: Block, *inputs: object) -> dict[str, Any]:
         for x in layers
     ]
     advice = [str(each) for each in (*usage.obstacles(), usage.not_hybridized()) if each]
+    if scope.current_policy() is None and not usage.low_share:
+        advice = ['casting is off; call explain under mxamp.autocast("fastest"), or after init']
     return Explanation(layers=rows, speedup=speedup, low_share=usage.low_share, advice=advice)
 
 

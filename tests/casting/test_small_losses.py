@@ -92,6 +92,12 @@ def test_shapes_that_do_not_fit_get_mxnets_own_error():
     assert loss.L2Loss()(nd.ones((1, 3)), nd.zeros((1, 3))).asscalar() == 0.5
 
 
+def test_a_keyword_argument_gets_gluons_own_error():
+    mxamp.init("fastest")
+    with pytest.raises(TypeError, match=r"__call__\(\) got an unexpected keyword"):
+        loss.L2Loss()(nd.ones(1), nd.ones(1), sample_weight=nd.ones(1))
+
+
 def test_a_derivative_can_still_be_recorded():
     mxamp.init("fastest")
     x = nd.array([[3.0]])

@@ -178,8 +178,9 @@ def _run(
         if _NO_SECOND_DERIVATIVE.search(str(error)):
             raise SecondDerivativeError(
                 "a second derivative, as for a gradient penalty, cannot pass through a cast, one "
-                "of mxamp's operators or a hybridized block. Compute that pass unhybridized, under "
-                "mxamp.autocast(enabled=False), or with the block in exclude= or --exclude."
+                "of mxamp's operators or a hybridized block. Do not hybridize the block, and "
+                "either run that pass under mxamp.autocast(enabled=False), or name the block in "
+                "exclude= or --exclude."
             ) from error
         raise
     addresses = found[:wanted] if wanted else []  # the next call overwrites them

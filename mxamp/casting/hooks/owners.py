@@ -58,7 +58,11 @@ repairs = runtime.process_state(_Repairs)
 retypings = runtime.process_state(_Retypings)
 
 
-def call_block(plain: Callable[..., object], block: Block, *args: object) -> object:
+def call_block(
+    plain: Callable[..., object], block: Block, *args: object, **kwargs: object
+) -> object:
+    if kwargs:
+        return plain(block, *args, **kwargs)  # which Gluon refuses in its own words
     thread = scope.thread
     outer, exclusions = thread.owner, thread.exclusions
     retypings.refresh(block)

@@ -26,6 +26,8 @@ def by_role(site: Site) -> Lowering:
 
 def _why_float32(site: Site) -> str:
     policy, op = site.policy, site.call.op
+    if not site.operands:
+        return "it makes a constant or a random draw"
     if policy.dtype == FLOAT32:
         return "it is excluded, or casting is off here"
     if op in policy.float32:

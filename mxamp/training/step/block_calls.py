@@ -35,9 +35,9 @@ def is_for_training() -> bool:
     return bool(mx.autograd.is_recording() and mx.autograd.is_training())
 
 
-def _call(plain: Callable[..., object], block: Block, *args: object) -> object:
-    if _thread.is_inside_block or not block_calls.observers:
-        return plain(block, *args)
+def _call(plain: Callable[..., object], block: Block, *args: object, **kwargs: object) -> object:
+    if _thread.is_inside_block or kwargs or not block_calls.observers:
+        return plain(block, *args, **kwargs)
     afterwards = [each(block, args) for each in block_calls.observers]
     try:
         _thread.is_inside_block = True

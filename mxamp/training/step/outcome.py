@@ -54,10 +54,11 @@ class RecentSkips:
         self._recent.append(not result.applied)
         if not result.applied and sum(self._recent) >= _MANY_SKIPS:
             steps, self._recent = len(self._recent), None
+            may_be_scale = result.reason == "gradient" and result.loss_scale > 1
+            more = ", and mxamp.run_step loses no batch to a scale that is too high" * may_be_scale
             warnings.warn(
                 f"{_MANY_SKIPS} of the last {steps} steps were skipped, the latest because "
-                f"{skip_cause(result)}. mxamp.diagnose finds the cause, and mxamp.run_step loses "
-                "no batch to a scale that is too high.",
+                f"{skip_cause(result)}. mxamp.diagnose finds the cause{more}.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -87,8 +88,8 @@ def has_diverged(scaler: LossScaler, result: StepResult) -> bool:
 def divergence(scaler: LossScaler, result: StepResult) -> DivergenceError:
     if result.reason == "loss":
         advice = (
-            "No loss scale can help. Check the data for NaNs, lower the learning rate, or keep "
-            "the layer whose output overflows in float32, or use bfloat16."
+            "No loss scale can help. Check the data for NaNs, or lower the learning rate. In "
+            "float16, keep the layer whose output overflows in float32, or use bfloat16."
         )
     elif result.loss_scale > 1:
         advice = (
