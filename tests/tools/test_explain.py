@@ -151,6 +151,6 @@ def test_a_run_says_what_ran_low_and_what_kept_the_rest(dtype, tmp_path):
 
 
 def test_without_a_scope_it_says_how_to_open_one():
-    net = gluon.nn.Dense(2, in_units=2)
+    net = nn.Dense(2, in_units=2)
     net.initialize()
     assert 'autocast("fastest")' in str(mxamp.explain(net, nd.ones((1, 2))))
