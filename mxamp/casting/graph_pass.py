@@ -376,7 +376,7 @@ class CastPass:
             value.type, want, is_computed and 1 <= len(shape) <= 5 and not is_viewed
         )
         if options.training and shape and is_reshaped:
-            steps = before_reshape(steps)
+            steps = before_reshape(steps, has_shape)
         accumulates = source.is_variable and source.name in options.accumulating
         if options.training and (accumulates or value.entry in self._grad_summed_in_place):
             steps = with_accumulating_cast(steps, value.type.storage, is_native)

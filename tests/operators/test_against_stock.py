@@ -135,6 +135,17 @@ def unrolled(*cells, feeds_back=False):
     return Model(function, stack), [(5, 7, 24)], set() if feeds_back else {"rnn"}
 
 
+def decoding_from_zeros():
+    def function(F, layers, x):
+        layers[0].reset()
+        states = layers[0].begin_state(len(x) if F is nd else 0, F.zeros)
+        for _ in range(3):
+            x, states = layers[0](x, states)
+        return x.reshape((0, 2, -1))
+
+    return Model(function, lstm_cell()), [(5, 24)], set()
+
+
 def lstm_cell():
     return rnn.LSTMCell(24, input_size=24)
 
@@ -152,6 +163,7 @@ MODELS = {
     "cells": lambda: unrolled(lstm_cell(), rnn.ResidualCell(rnn.GRUCell(24, input_size=24))),
     "plain-cells": lambda: unrolled(rnn.RNNCell(9, input_size=24), rnn.DropoutCell(0.2)),
     "fed-back-cell": lambda: unrolled(lstm_cell(), feeds_back=True),
+    "fed-back-cell-from-zeros": decoding_from_zeros,
 }
 
 

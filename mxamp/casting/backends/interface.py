@@ -69,11 +69,13 @@ def with_accumulating_cast(steps: list[Step], dtype: str, before_native: bool) -
     return steps
 
 
-def before_reshape(steps: list[Step]) -> list[Step]:
+def before_reshape(steps: list[Step], has_shape: bool) -> list[Step]:
     """`steps`, safe for a gradient that is a view with other axes than its oneDNN array.
 
     amp_cast fails on that. A slice of everything gives it a plain copy, in the backward pass too.
+    No shape is inferred backwards through a slice, so a value that awaits its shape gets a Cast.
     """
     if steps and steps[-1][0] == "amp_cast":
-        return [*steps, ("slice_axis", {"axis": "0", "begin": "0", "end": "None"})]
+        whole = "slice_axis", {"axis": "0", "begin": "0", "end": "None"}
+        return [*steps, whole if has_shape else ("Cast", steps[-1][1])]
     return steps
