@@ -115,7 +115,7 @@ net.add(mx.gluon.rnn.GRU(64, input_size=8), mx.gluon.nn.LayerNorm())
 net.initialize()
 net.hybridize()
 with mxamp.autocast("fastest"):
-    layers = mxamp.explain(net, mx.nd.ones((4, 8, 8)))["layers"]
+    layers = mxamp.explain(net, mx.nd.ones((32, 32, 8)))["layers"]
 print({x["op"]: x["kernel"] for x in layers if x["op"] in ("RNN", "LayerNorm")}, operator_facts())
 """
     result = run_python("-c", script)
