@@ -1,9 +1,11 @@
 """Raising an exception at a chosen line of mxamp's code."""
 
 import os
+import signal
 import sys
 
 import mxamp
+from mxamp._util import signals
 
 import mxnet as mx
 
@@ -24,6 +26,7 @@ def is_in_stock_update(frame):
 def interrupted(function, line):
     """Whether `function` was stopped just before the `line`-th line of mxamp that it ran."""
     count = 0
+    handlers = {number: signal.getsignal(number) for number in signals._SIGNALS}
 
     def trace(frame, event, _):
         nonlocal count
@@ -43,4 +46,7 @@ def interrupted(function, line):
         return True
     finally:
         sys.settrace(None)
+        # No real signal can stop the code that holds signals back, and so leave them held.
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return False
