@@ -19,6 +19,7 @@ class Bfloat16Support(NamedTuple):
     runs: bool
     is_fast: bool
     reason: str
+    has_amx: bool = False
 
 
 @cache
@@ -46,9 +47,10 @@ def onednn_bfloat16() -> Bfloat16Support:
     if limit in (*_BELOW_AVX512, "AVX512_CORE", "AVX512_CORE_VNNI"):
         reason = f"DNNL_MAX_CPU_ISA holds oneDNN to {limit}"
         return Bfloat16Support(limit not in _BELOW_AVX512, False, reason)
-    if "amx_bf16" in flags or "avx512_bf16" in flags:
-        instructions = "AMX" if "amx_bf16" in flags else "AVX-512 BF16"
-        return Bfloat16Support(True, True, f"this CPU has {instructions}")
+    if "amx_bf16" in flags and limit != "AVX512_CORE_BF16":
+        return Bfloat16Support(True, True, "this CPU has AMX", has_amx=True)
+    if "avx512_bf16" in flags:
+        return Bfloat16Support(True, True, "this CPU has AVX-512 BF16")
     return Bfloat16Support(True, False, "this CPU has AVX-512, but no bfloat16 instructions")
 
 

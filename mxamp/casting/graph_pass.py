@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueTyp
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
 from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
+from mxamp.casting.rules.layouts import moving_channels
 from mxamp.casting.rules.registry import PATTERNS, Match
 from mxamp.casting.rules.unrolled import with_cells_rolled_up
 from mxamp.graph.analyses import (
@@ -90,6 +91,7 @@ class Value(NamedTuple):
     type: ValueType
     sparse: bool = False
     is_blocked: bool = False
+    is_channels_last: bool = False
     is_rounded: bool = True  # False leaves the rounding to the ReLU that uses it
     origin: Entry | None = None  # the entry of the old graph
 
@@ -151,8 +153,8 @@ class CastPass:
         self._outputs, self._users = graph.used_outputs(), user_counts(graph)
         self._values: dict[Entry, Value] = {}
         self._decisions: dict[Node, list[Decision]] = {}
-        self._casts: dict[tuple[Entry, str, str | None, str | None], Entry] = {}
-        self._shares: Counter[tuple[Entry, str, str | None, str | None]] = Counter()
+        self._casts: dict[Hashable, Entry] = {}
+        self._shares: Counter[Hashable] = Counter()
         self._grad_summed_in_place: set[Entry] = set()
         self._weights = made_of(graph, options.parameters)
         self._frozen = made_of(graph, options.frozen)
@@ -166,6 +168,9 @@ class CastPass:
         )
         self._feeding_normalization = read_only_by(
             graph, lambda x: x.op in table.NORMALIZING, lambda x: x.op in table.BEFORE_NORMALIZING
+        )
+        self._feeding_images = before(
+            graph, lambda x: x.op in table.ON_IMAGES, lambda x: table.is_pointwise(x.op, x.attrs)
         )
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
@@ -226,8 +231,10 @@ class CastPass:
             attrs = wide_attrs(attrs)
         elif attrs.get("dtype") in LOW:  # zeros(dtype='float16') and the like
             lowering = Lowering(lowering.inputs, stored(attrs["dtype"]))
-        wanted = zip(inputs, lowering.inputs)
-        sources = [self._as(value, want, node, lowering.is_native) for value, want in wanted]
+        sources = [
+            self._as(value, want, node, lowering.is_native, i in lowering.takes_channels_last)
+            for i, (value, want) in enumerate(zip(inputs, lowering.inputs))
+        ]
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
         if lowering.substitute:
             new = self._substituted(new, lowering.substitute)
@@ -241,7 +248,9 @@ class CastPass:
         kept = _precision_kept(node, inputs, lowering)
         return [
             self._result(entry, new, lowering, kept)._replace(
-                sparse=sparse, is_blocked=lowering.is_blocked
+                sparse=sparse,
+                is_blocked=lowering.is_blocked,
+                is_channels_last=lowering.is_channels_last,
             )
             for entry in self._outputs[node]
         ]
@@ -286,6 +295,7 @@ class CastPass:
             train_mode=options.train_mode,
             feeds_products=node in self._feeding_products,
             feeds_normalization=node in self._feeding_normalization,
+            feeds_images=node in self._feeding_images,
             keeps_order=options.keeps_order,
         )
         nodes = [(each.name, each.op) for each in (*reversed(match.absorbed), node)]
@@ -307,6 +317,7 @@ class CastPass:
             # `diagnose` gets gradients by `autograd.grad`, for which no weight is like a variable.
             is_computed=self._options.marks_layers or not value.entry.node.is_variable,
             is_blocked=value.is_blocked,
+            is_channels_last=value.is_channels_last,
             may_need_gradient=self._options.training and node not in self._constant,
             may_be_frozen=node in self._frozen,
             awaits_shape=node in self._awaiting,
@@ -350,13 +361,18 @@ class CastPass:
         return None
 
     def _widened(self, value: Value, user: Node) -> Value:
-        if value.type.dtype not in LOW:
+        if value.type.dtype not in LOW and not value.is_channels_last:
             return value
-        entry = self._as(value, stored(FLOAT32), user)
-        return value._replace(entry=entry, type=rounded(value.type.precision))
+        entry, wide = self._as(value, stored(FLOAT32), user), rounded(value.type.precision)
+        return value._replace(entry=entry, type=wide, is_channels_last=False)
 
     def _as(
-        self, value: Value, want: ValueType | None, user: Node, is_native: bool = False
+        self,
+        value: Value,
+        want: ValueType | None,
+        user: Node,
+        is_native: bool = False,
+        is_channels_last: bool = False,
     ) -> Entry:
         if want is None:
             return value.entry
@@ -372,9 +388,11 @@ class CastPass:
         # amp_cast fails on a view whose axes are not those of the oneDNN array behind it.
         is_reshaped = origin in self._before_view
         is_viewed = is_reshaped or origin in self._after_view
-        steps = backend.steps(
-            value.type, want, is_computed and 1 <= len(shape) <= 5 and not is_viewed
-        )
+        if value.is_channels_last == is_channels_last:
+            is_activation = is_computed and 1 <= len(shape) <= 5 and not is_viewed
+            steps = backend.steps(value.type, want, is_activation)
+        else:
+            steps = moving_channels(backend, value.type, want, len(shape), is_channels_last)
         if options.training and shape and is_reshaped:
             steps = before_reshape(steps, has_shape)
         accumulates = source.is_variable and source.name in options.accumulating
@@ -382,7 +400,7 @@ class CastPass:
             steps = with_accumulating_cast(steps, value.type.storage, is_native)
         entry, group = value.entry, user.attrs.get(_GROUP_ATTR) if options.groups else None
         for op, attrs in steps:
-            key = (entry, op, attrs.get("dtype"), group)
+            key = (entry, op, tuple(attrs.items()), group)
             # A cast is shared by few enough users that their gradients are summed in one go.
             is_full = options.training and self._shares[key] >= _IN_PLACE_SUM - 1
             if key not in self._casts or is_full:

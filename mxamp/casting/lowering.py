@@ -40,6 +40,7 @@ class Operand(NamedTuple):
     is_sparse: bool = False  # its value or its gradient is
     is_computed: bool = True  # False for a variable of a graph
     is_blocked: bool = False  # it may be in one of oneDNN's layouts for convolutions
+    is_channels_last: bool = False  # its array is so; `shape` still has the channels first
     may_need_gradient: bool = True
     may_be_frozen: bool = False
     awaits_shape: bool = False  # MXNet may infer its shape only from later nodes
@@ -61,6 +62,7 @@ class Call(NamedTuple):
     train_mode: bool | None = None  # whether Dropout drops; None if that can differ between runs
     feeds_products: bool = False  # its result is only read by matrix products
     feeds_normalization: bool = False  # or only by a softmax or a LayerNorm
+    feeds_images: bool = False  # it reaches an operator that can take its channels last
     may_need_second_derivative: bool = False
     keeps_order: bool = False  # a substitute must take the operands in the order given
 
@@ -94,6 +96,8 @@ class Lowering(NamedTuple):
     substitute: Substitute | None = None
     widens_the_rest: bool = False
     is_blocked: bool = False
+    takes_channels_last: tuple[int, ...] = ()  # positions; the other inputs get MXNet's order
+    is_channels_last: bool = False
 
     @property
     def is_native(self) -> bool:

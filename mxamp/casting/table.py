@@ -55,6 +55,16 @@ BEFORE_NORMALIZING = _names("""
     _mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar
 """)
 
+# These work on each value by itself, so the order of the axes is nothing to them.
+_POINTWISE = _names("""
+    Activation LeakyReLU Dropout relu _npx_relu clip sigmoid hard_sigmoid tanh _copy
+    _plus_scalar _minus_scalar _rminus_scalar _mul_scalar _div_scalar
+    _npi_add_scalar _npi_multiply_scalar _npi_true_divide_scalar
+    elemwise_add elemwise_sub elemwise_mul broadcast_add broadcast_mul _npi_add _npi_multiply
+""")
+# mxamp's forms of these take images that have their channels last.
+ON_IMAGES = _names("Convolution BatchNorm Pooling Concat")
+
 # Their result is dense, whatever their inputs are.
 DENSE_FROM_SPARSE = _names("dot Embedding _contrib_SparseEmbedding FullyConnected take")
 
@@ -114,6 +124,11 @@ def is_exact(op: str, attrs: Mapping[str, Any]) -> bool:
     if op == "Pooling":
         return attrs.get("pool_type", "max") == "max"
     return has_exact_bounds(attrs) if op == "clip" else op in EXACT
+
+
+def is_pointwise(op: str, attrs: Mapping[str, Any]) -> bool:
+    has_axes = any(map(str.isdigit, str(attrs.get("axes", ""))))  # Dropout of whole maps
+    return op in _POINTWISE and not has_axes and attrs.get("act_type") != "prelu"
 
 
 def has_exact_bounds(attrs: Mapping[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from mxamp.graph.running import Program
 from mxamp.kernels import kernels_for
 from mxamp.kernels.operators import NATIVE_PREFIX
 
-_LAYERS = ("Convolution", "FullyConnected", f"{NATIVE_PREFIX}dense")
+_LAYERS = ("Convolution", "FullyConnected", f"{NATIVE_PREFIX}dense", f"{NATIVE_PREFIX}convolution")
 _PREPARATIONS = ("Cast", "amp_cast", "Concat", "_zeros", "transpose")
 
 

@@ -39,6 +39,11 @@ class Backends(NamedTuple):
     def has_real_bfloat16(self) -> bool:
         return isinstance(self.bfloat16, Cpu)
 
+    @property
+    def has_own_convolutions(self) -> bool:
+        cpu = self.bfloat16
+        return cpu is not None and cpu.has_amx and not cpu.kernels.operators.missing_products
+
     def portable(self) -> Backends:
         bfloat16, fastest = (each and each.portable() for each in self[1:])
         return Backends(self.float16.portable(), bfloat16, fastest)
@@ -61,13 +66,16 @@ SAVED = Backends(Gpu(), SavedBfloat16())
 def backends_for(ctx: Context) -> Backends:
     if ctx.device_type == "gpu":
         return Backends(Gpu(is_built_with("CUDNN")), None)
-    return cpu_backends(kernels_for(ctx), bfloat16_choice()[0])
+    return cpu_backends(kernels_for(ctx), bfloat16_choice()[0], onednn_bfloat16().has_amx)
 
 
 @cache
-def cpu_backends(kernels: Kernels = PORTABLE, real_bfloat16: bool = False) -> Backends:
-    bfloat16 = Cpu(kernels) if real_bfloat16 else Emulation(Cpu(), kernels)
-    return Backends(Emulation(Gpu(), kernels), bfloat16, Cpu(kernels, real_bfloat16, rounds=False))
+def cpu_backends(
+    kernels: Kernels = PORTABLE, real_bfloat16: bool = False, has_amx: bool = False
+) -> Backends:
+    cpu = Cpu(kernels, real_bfloat16, has_amx=has_amx and real_bfloat16)
+    bfloat16 = cpu if real_bfloat16 else Emulation(Cpu(), kernels)
+    return Backends(Emulation(Gpu(), kernels), bfloat16, replace(cpu, rounds=False))
 
 
 def bfloat16_choice() -> tuple[bool, str]:

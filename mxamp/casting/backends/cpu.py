@@ -16,6 +16,7 @@ class Cpu(Backend):
     has_bfloat16: bool = True
     rounds: bool = True
     fuses: bool = False
+    has_amx: bool = False
     platform = Platform.CPU
 
     def portable(self) -> Backend:

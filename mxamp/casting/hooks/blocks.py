@@ -216,7 +216,8 @@ class _Variants:
         form = Form.TRACED if isinstance(block, TracedBlock) else Form.HYBRIDIZED
         heavy: frozenset[str] = frozenset()
         is_real = setting.backends and setting.backends.has_real_bfloat16
-        if form is Form.TRACED and setting.training and is_real:
+        copies_weights = is_real and setting.backends and not setting.backends.has_own_convolutions
+        if form is Form.TRACED and setting.training and copies_weights:
             heavy = over_budget(Graph.from_symbol(self._symbol), shapes)
             setting = setting._replace(excluded=(*setting.excluded, heavy))
         with self._lock:

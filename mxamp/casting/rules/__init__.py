@@ -14,14 +14,15 @@ from mxamp.casting.lowering import Call, Lowering, ValueType
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import (  # noqa: F401 (importing a family registers its rules)
     attention,
+    batch_norm,
     convolution,
     deconvolution,
     defaults,
     dense,
     elementwise,
     gpu,
+    layer_norm,
     layouts,
-    normalization,
     products,
     recurrent,
 )
@@ -39,7 +40,7 @@ def lower(backend: Backend, policy: Policy, call: Call) -> Lowering:
     if isinstance(backend, Emulation):
         lowering = emulated(_by_rules(Site(backend.device, policy, call)), call)
     else:
-        lowering = _by_rules(Site(backend, policy, call))
+        lowering = _in_the_same_layout(call, _by_rules(Site(backend, policy, call)))
     if is_sparse:
         return lowering._replace(reason="a cast would make its sparse values or gradients dense")
     return repaired(backend, policy, call, lowering)
@@ -66,6 +67,16 @@ def emulated(lowering: Lowering, call: Call) -> Lowering:
 
 def emulated_type(value_type: ValueType) -> ValueType:
     return value_type._replace(emulated=value_type.dtype in LOW)
+
+
+def _in_the_same_layout(call: Call, lowering: Lowering) -> Lowering:
+    """An operator that takes each value by itself need not have the channels moved back."""
+    ranks = {len(operand.shape or ()) for operand in call.operands}
+    are_all_last = len(ranks) == 1 and all(operand.is_channels_last for operand in call.operands)
+    if are_all_last and table.is_pointwise(call.op, call.attrs):
+        positions = tuple(range(len(call.operands)))
+        return lowering._replace(takes_channels_last=positions, is_channels_last=True)
+    return lowering
 
 
 def _by_rules(site: Site) -> Lowering:

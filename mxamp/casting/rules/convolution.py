@@ -1,7 +1,7 @@
-"""Convolution on a CPU, through MXNet's oneDNN kernels.
+"""Convolution on a CPU, through MXNet's oneDNN kernels, or mxamp's own where there is AMX.
 
-The gain comes from values that stay in bfloat16, and in oneDNN's layout of 16-channel blocks, from
-one layer to the next.
+The gain comes from values that stay in bfloat16, and in the kernels' layout, from one layer to the
+next. For MXNet's that is blocks of 16 channels, and for mxamp's it is channels last.
 """
 
 from __future__ import annotations
@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from mxamp._mxnet.dtypes import FLOAT32
+from mxamp.casting import table
 from mxamp.casting.backends.interface import Platform
 from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.policy import Role
 from mxamp.casting.rules.defaults import PRODUCT
-from mxamp.casting.rules.registry import rule
+from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
 from mxamp.casting.rules.site import (
     BFLOAT16,
     LARGER_BATCH,
@@ -26,12 +27,15 @@ from mxamp.casting.rules.site import (
     WIDE,
     Site,
 )
-from mxamp.graph.ir import integers
+from mxamp.graph.ir import Node, integers
 
 BLOCK = 16  # channels
 # A layer that is called by itself casts its input and output, which so many multiplications for
 # each of their values pay for.
 _MIN_WORK_FOR_EACH_CAST = 256
+RECTIFIERS = ("Activation", "relu", "_npx_relu", "clip")
+# Added by a pattern, for the rectifier that it has absorbed. MXNet passes over keys of this form.
+CLIPPING = "__clipping__"
 
 
 @rule("Convolution")
@@ -45,6 +49,10 @@ def _convolution(site: Site) -> Lowering | None:
     work = positions * math.prod(weight)
     if not site.is_channels_first:
         return site.faster_in_float32(work, "its channels do not come first", "use layout NCHW")
+    if site.backend.has_amx and site.can_be_native(multiplies=True):
+        return _with_amx(site, work)
+    if site.backend.has_amx and not site.backend.rounds:
+        return site.run_in(WIDE, "MXNet's bfloat16 kernel cannot use AMX, and is slower")
     # oneDNN 2.4 gives wrong weight gradients, and no error, for many 3-D shapes and wherever the
     # input is narrower than the stride.
     if site.call.training and (len(data) == 5 or data[-1] <= strides[-1] > 1):
@@ -70,6 +78,47 @@ def _convolution(site: Site) -> Lowering | None:
         )
     reason = f"its channels do not fill oneDNN's blocks of {BLOCK}"
     return site.faster_in_float32(work, reason, f"use channels in multiples of {BLOCK}")
+
+
+def _with_amx(site: Site, work: int) -> Lowering:
+    data, call, clipping = site.operands[0], site.call, site.attrs.get(CLIPPING, {})
+    groups, (filters, channels) = int(site.attrs.get("num_group", 1)), site.shapes[1][:2]
+    if work < NEGLIGIBLE_WORK and not (site.backend.rounds or data.is_channels_last):
+        return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
+    if clipping and call.training and "rectifies" not in clipping:
+        return site.run_in(WIDE, "the result alone does not tell where a clip has a slope")
+    lowering = site.native(
+        "convolution",
+        REAL if call.feeds_images else WIDE,
+        "it sums bfloat16 products in float32",
+        product_type=BFLOAT16,
+        num_group=groups,
+        takes_channels_last=data.is_channels_last,
+        gives_channels_last=call.feeds_images,
+        **{key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")},
+        **clipping,
+    )
+    # Inference in a graph casts each weight once.
+    if call.in_graph and not call.training and site.operands[1].has_fixed_shape:
+        lowering.inputs[1] = REAL
+    images = (0,) if data.is_channels_last else ()
+    return lowering._replace(takes_channels_last=images, is_channels_last=call.feeds_images)
+
+
+def clipping_of(node: Node) -> dict[str, object]:
+    """The settings by which one of mxamp's operators does this node's work too, if it can."""
+    if node.op != "clip":
+        return {"low": 0.0, "rectifies": True} if node.attrs.get("act_type", "relu") == "relu" else {}
+    bounds = {"low": float(node.attrs["a_min"]), "high": float(node.attrs["a_max"])}
+    return {**bounds} if table.has_exact_bounds(node.attrs) and bounds["low"] < bounds["high"] else {}
+
+
+@pattern(*RECTIFIERS)
+def _with_rectifier(node: Node, absorb: Surroundings) -> Match | None:
+    layer, clipping = absorb(node.inputs[0], "Convolution"), clipping_of(node)
+    if layer is None or not clipping:
+        return None
+    return Match(layer.op, {**layer.attrs, CLIPPING: clipping}, layer.inputs, [layer])
 
 
 @rule("Convolution", "FullyConnected", on=Platform.SAVED)

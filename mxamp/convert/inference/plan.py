@@ -65,9 +65,16 @@ def make_plan(
     if policy is not None:
         shapes = shapes_of({**inputs, **params})
         options = Options(
-            policy, backends.for_fusion(), training=False, shapes=shapes, parameters=names
+            policy,
+            backends.for_fusion(),
+            training=False,
+            train_mode=False,
+            shapes=shapes,
+            parameters=names,
         )
-        folded = with_clips_restored(cast_graph(with_clips_as_relu(folded, names), options))
+        # mxamp's own convolution takes in its rectifier, whose ceiling it has to see.
+        folded = folded if backends.has_own_convolutions else with_clips_as_relu(folded, names)
+        folded = with_clips_restored(cast_graph(folded, options))
         reference, tolerance = folded, 0.05  # fused layers round less often
     planned, constants = split_off_constants(folded, names)
     may_hide_nan = any(node.op in RECTIFIERS for node in plain.nodes)

@@ -1,5 +1,7 @@
 // Every file in operators/, as one table. This is compiled once for each instruction set, and all
 // that it defines is private to it, so that the linker cannot mix the sets.
+#include <float.h>
+#include <immintrin.h>
 #include <math.h>
 #include <string.h>
 
@@ -15,6 +17,7 @@ namespace {
 #include "operators/support/values.h"
 #include "operators/support/functions.h"
 #include "operators/support/layouts.h"
+#include "operators/support/images.h"
 #include "operators/support/masks.h"
 #include "operators/support/multiply.h"
 #include "all_operators.h"

@@ -1,4 +1,4 @@
-// Matrix products, which a second library provides if oneDNN is installed.
+// Matrix products and convolutions, which a second library provides if oneDNN is installed.
 #ifndef MXAMP_PRODUCTS_H_
 #define MXAMP_PRODUCTS_H_
 
@@ -15,6 +15,22 @@ struct ProductForm {
   int64_t threads;
 };
 
+enum ConvolutionPass : int64_t { kForward, kDataGradient, kWeightGradient };
+
+// The data and the result have their channels last, and the weights are as MXNet stores them.
+struct ConvolutionForm {
+  int64_t images, channels, filters, groups;
+  int64_t axes;  // the last so many of each three extents count
+  int64_t data[3], result[3], kernel[3], stride[3], dilate[3], pad[3];
+  int64_t operand_type, weight_type;
+  int64_t pass, has_bias, threads;
+};
+
+// A backward pass reads the result's gradient, and writes that of the data or of the weights.
+struct ConvolutionArrays {
+  void *data, *weights, *bias, *result;
+};
+
 // The calling thread must have set OpenMP to `threads`. The functions return null, or an error.
 struct Products {
   bool (*supports)(const ProductForm& form);
@@ -22,6 +38,8 @@ struct Products {
   const char* (*pack)(const ProductForm& form, const void* b, void* packed);
   const char* (*multiply)(const ProductForm& form, const void* a, const void* b, const float* bias,
                           void* c);
+  bool (*supports_convolution)(const ConvolutionForm& form);
+  const char* (*convolve)(const ConvolutionForm& form, const ConvolutionArrays& arrays);
 };
 
 // Null without the second library.

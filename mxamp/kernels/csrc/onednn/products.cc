@@ -1,30 +1,7 @@
-// Matrix products by oneDNN 3. MXNet's own oneDNN exports no C function, so the two never meet.
-#include "../products.h"
-
-#include <string.h>
-
-#include <map>
-#include <memory>
-#include <oneapi/dnnl/dnnl.hpp>
-
-#include "../loops.h"
+// Matrix products by oneDNN 3, and the table by which the operators reach this library.
+#include "primitives.h"
 
 namespace {
-
-using Memory = dnnl::memory;
-using Tag = Memory::format_tag;
-
-const size_t kMaxPrepared = 512;
-
-Memory::data_type type_of(int64_t dtype) {
-  return dtype == kBfloat16 ? Memory::data_type::bf16 : Memory::data_type::f32;
-}
-
-// Never destroyed, since MXNet's threads may still be running when the process exits.
-const dnnl::engine& engine() {
-  static const dnnl::engine* cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);
-  return *cpu;
-}
 
 Memory::desc matrices(int64_t batch, int64_t rows, int64_t columns, int64_t dtype,
                       bool is_transposed) {
@@ -44,7 +21,7 @@ struct Prepared {
     const dnnl::matmul::primitive_desc found(engine(), a, f.b_is_packed ? any_b : plain_b, bias, c,
                                              {}, /*allow_empty=*/true);
     if (!found) return;
-    matmul = dnnl::matmul(found);
+    primitive = dnnl::matmul(found);
     arguments = {{DNNL_ARG_SRC, Memory(a, engine(), nullptr)},
                  {DNNL_ARG_WEIGHTS, Memory(found.weights_desc(), engine(), nullptr)},
                  {DNNL_ARG_DST, Memory(c, engine(), nullptr)}};
@@ -57,50 +34,18 @@ struct Prepared {
   }
 
   dnnl::stream stream;
-  dnnl::matmul matmul;  // empty if oneDNN has no kernel for this CPU
+  dnnl::matmul primitive;  // empty if oneDNN has no kernel for this CPU
   Memory::desc plain_b;
   std::unordered_map<int, Memory> arguments;
 };
 
-struct ByBytes {
-  bool operator()(const ProductForm& a, const ProductForm& b) const {
-    return memcmp(&a, &b, sizeof(ProductForm)) < 0;
-  }
-};
-
-// A primitive's scratch memory belongs to the thread that made it, so each thread keeps its own.
-Prepared& prepared(const ProductForm& form) {
-  static thread_local auto& known = *new std::map<ProductForm, Prepared, ByBytes>;
-  const auto found = known.find(form);
-  if (found != known.end()) return found->second;
-  if (known.size() >= kMaxPrepared) known.clear();
-  return known.emplace(form, Prepared(form)).first->second;
-}
-
-template <class Action>
-const char* error_of(Action action) {
-  static thread_local char message[256];
-  try {
-    action();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return strncpy(message, error.what(), sizeof(message) - 1);
-  }
-}
-
-bool supports(const ProductForm& form) {
-  bool found = false;
-  error_of([&] { found = bool(prepared(form).matmul); });
-  return found;
-}
-
 int64_t packed_bytes(const ProductForm& form) {
-  return prepared(form).arguments.at(DNNL_ARG_WEIGHTS).get_desc().get_size();
+  return prepared<Prepared>(form).arguments.at(DNNL_ARG_WEIGHTS).get_desc().get_size();
 }
 
 const char* pack(const ProductForm& form, const void* b, void* packed) {
   return error_of([&] {
-    Prepared& product = prepared(form);
+    Prepared& product = prepared<Prepared>(form);
     Memory from(product.plain_b, engine(), const_cast<void*>(b));
     Memory to = product.at(DNNL_ARG_WEIGHTS, packed);
     dnnl::reorder(from, to).execute(product.stream, from, to);
@@ -111,17 +56,18 @@ const char* pack(const ProductForm& form, const void* b, void* packed) {
 const char* multiply(const ProductForm& form, const void* a, const void* b, const float* bias,
                      void* c) {
   return error_of([&] {
-    Prepared& product = prepared(form);
+    Prepared& product = prepared<Prepared>(form);
     product.at(DNNL_ARG_SRC, a);
     product.at(DNNL_ARG_WEIGHTS, b);
     product.at(DNNL_ARG_DST, c);
     if (form.has_bias) product.at(DNNL_ARG_BIAS, bias);
-    product.matmul.execute(product.stream, product.arguments);
+    product.primitive.execute(product.stream, product.arguments);
     product.stream.wait();
   });
 }
 
-const Products kProducts = {supports, packed_bytes, pack, multiply};
+const Products kProducts = {supports<Prepared>, packed_bytes, pack,
+                            multiply, supports_convolution, convolve};
 
 }  // namespace
 

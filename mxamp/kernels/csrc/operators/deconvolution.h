@@ -90,12 +90,6 @@ struct Op : Operator {
     if (in.size() > 2) sum_rows(map_sums, images, filters, grads.of_inputs[2]);
   }
 
-  static Shape three(Shape items, int64_t filler) {
-    require(items.size() <= 3, "it takes at most three spatial axes");
-    items.insert(items.begin(), 3 - items.size(), filler);
-    return items;
-  }
-
   // Images are taken a few at a time, so that their contributions stay in the cache.
   int64_t chunk() const {
     const int64_t cached = (1 << 19) / std::max<int64_t>(filters * taps * area, 1);

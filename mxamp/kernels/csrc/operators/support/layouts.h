@@ -56,12 +56,67 @@ void gather(const void* from, int64_t stride, void* to, int64_t n) {
     static_cast<Item*>(to)[i] = static_cast<const Item*>(from)[i * stride];
 }
 
+// Eight rows of eight values become eight columns. Rows lie `stride` apart in both arrays.
+MXAMP_INLINE void transpose_eight(const float* from, float* to, int64_t stride) {
+  for (int half = 0; half < 2; ++half) {
+    __m256 rows[4];  // half of a row, and beside it the same half of the fourth row below
+    for (int i = 0; i < 4; ++i) {
+      const float* row = from + i * stride + 4 * half;
+      rows[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(row)),
+                                     _mm_loadu_ps(row + 4 * stride), 1);
+    }
+    const __m256 pairs[] = {
+        _mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]),
+        _mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+    for (int i = 0; i < 4; i += 2) {
+      float* column = to + (4 * half + i) * stride;
+      _mm256_storeu_ps(column, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44));
+      _mm256_storeu_ps(column + stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+    }
+  }
+}
+
+// Transposes each of `count` dense matrices, in tiles that stay in the first cache.
+void transpose_each(Values from, Values to, int64_t count, int64_t rows, int64_t columns) {
+  if (rows == 1 || columns == 1) return copy(from, to, count * rows * columns);
+  const int64_t kSide = 64, down = (rows + kSide - 1) / kSide, across = (columns + kSide - 1) / kSide;
+  const int64_t work = std::min(kSide, rows) * std::min(kSide, columns);
+  in_parallel(count * down * across, work, [&](int64_t tile, int64_t end) {
+    alignas(64) float read[kSide * kSide] = {}, turned[kSide * kSide];
+    for (; tile < end; ++tile) {
+      const int64_t start = tile / (down * across) * rows * columns;
+      const int64_t top = tile / across % down * kSide, left = tile % across * kSide;
+      const int64_t height = std::min(kSide, rows - top), width = std::min(kSide, columns - left);
+      for (int64_t i = 0; i < height; ++i) {
+        copy_run(from + (start + (top + i) * columns + left), read + i * kSide, width);
+      }
+      for (int64_t i = 0; i < height; i += 8) {
+        for (int64_t j = 0; j < width; j += 8) {
+          transpose_eight(read + i * kSide + j, turned + j * kSide + i, kSide);
+        }
+      }
+      for (int64_t j = 0; j < width; ++j) {
+        (to + (start + (left + j) * rows + top)).write(turned + j * kSide, height);
+      }
+    }
+  });
+}
+
 // The last axis of `to` must be dense.
 void copy_strided(Shape shape, Strided from, Strided to) {
   if (product_of(shape) == 0) return;
   merge_axes(shape, from.strides, to.strides);
   if (to.strides.back() != 1) {  // the dense axis had size 1
     for (Shape* each : {&shape, &from.strides, &to.strides}) each->push_back(1);
+  }
+  if (shape.size() == 2 || shape.size() == 3) {
+    const int64_t rows = shape.back(), columns = shape[shape.size() - 2];
+    Shape swapped = {rows * columns, 1, columns};
+    swapped.erase(swapped.begin(), swapped.end() - shape.size());
+    if (from.strides == swapped && to.strides == dense_strides(shape)) {
+      return transpose_each(from.values, to.values, product_of(shape, 0, shape.size() - 2), rows,
+                            columns);
+    }
   }
   const size_t outer = shape.size() - 1;
   const int64_t width = shape.back(), stride = from.strides.back();

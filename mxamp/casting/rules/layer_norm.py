@@ -1,20 +1,12 @@
-"""BatchNorm and LayerNorm on a CPU."""
+"""LayerNorm on a CPU."""
 
 from __future__ import annotations
 
-from mxamp.casting.backends.interface import Platform
 from mxamp.casting.lowering import Lowering
-from mxamp.casting.rules.elementwise import dropout_rate, followed
-from mxamp.casting.rules.layouts import fills_blocks
+from mxamp.casting.rules.elementwise import dropout_rate
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
 from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, MIN_VALUES_ALONE, WIDE, Site
 from mxamp.graph.ir import Node
-
-
-@rule("BatchNorm")
-@rule("BatchNorm", on=Platform.SAVED)
-def _batch_norm(site: Site) -> Lowering | None:
-    return followed(site) if int(site.attrs.get("axis", 1)) == 1 and fills_blocks(site) else None
 
 
 @rule("LayerNorm", alone=True)

@@ -1,0 +1,113 @@
+// Convolution of one to three axes, through a rectifier: (data, weight[, bias]).
+//
+// oneDNN's AMX kernels want the channels last. Data or a result in MXNet's order is moved inside,
+// so that no second copy of it is kept for the backward pass.
+struct Op : Operator {
+  explicit Op(const Attributes& attrs)
+      : window(attrs),
+        groups(std::max<int64_t>(attrs.integer("num_group"), 1)),
+        takes_channels_last(attrs.integer("takes_channels_last")),
+        gives_channels_last(attrs.integer("gives_channels_last")),
+        clipping(attrs),
+        type(attrs.dtype("product_type")) {}
+
+  Shapes shapes(Shapes& in) override {
+    require(in.size() >= 2 && in[1].size() == in[0].size(), "the weight does not fit the data");
+    result = data = Images(in[0], takes_channels_last);
+    require(in[1][1] * groups == data.channels && in[1][0] % groups == 0,
+            "the weight does not fit the data");
+    require(in.size() == 2 || in[2] == Shape{in[1][0]}, "the bias does not fit the weight");
+    window.kernel = Images(in[1], false).extents, weights = product_of(in[1]);
+    result.is_channels_last = gives_channels_last;
+    result.channels = in[1][0], result.extents = window.positions(data.extents);
+    return {result.shape()};
+  }
+
+  void forward(const Tensors& in, const Tensors& out, Generators) override {
+    const Buffer bias = in.size() > 2 ? converted(in[2], kFloat32) : Buffer();
+    result.fill(out[0], type, [&](Values sums) {
+      run(kForward, data.channels_last(in[0], type), in[1], sums, bias.floats());
+      if (clipping) rectify(sums);
+    });
+  }
+
+  void backward(const Tensors& in, const Tensors& out, const Gradients& grads) override {
+    const Values data_grad = grads.of_inputs[0], weight_grad = grads.of_inputs[1];
+    const Buffer kept = clipping ? passed(out[0], grads.of_outputs[0]) : Buffer();
+    const Buffer heads = result.channels_last(kept ? Values(kept) : grads.of_outputs[0], type);
+    if (weight_grad) run(kWeightGradient, data.channels_last(in[0], type), weight_grad, heads);
+    if (data_grad) data.fill(data_grad, type, [&](Values to) { run(kDataGradient, to, in[1], heads); });
+    if (in.size() > 2) {
+      sum_rows(heads, result.count * result.area(), result.channels, grads.of_inputs[2]);
+    }
+  }
+
+  void rectify(Values sums) const {
+    each_run(result.size(), [&](int64_t at, int64_t n) {
+      const Clipping clipped = clipping;
+      float scratch[kRun], *y = (sums + at).target(scratch);
+      const float* x = (sums + at).read(n, scratch);
+      MXAMP_EACH(i, n) y[i] = clipped(x[i]);
+      (sums + at).write(y, n);
+    });
+  }
+
+  // The gradient before a ReLU, whose result tells where it has a slope.
+  Buffer passed(Values results, Values heads) const {
+    require(clipping.lowest_passed > clipping.low, "only a ReLU can be fused for training");
+    const Buffer kept(result.size(), type);
+    each_run(result.size(), [&](int64_t at, int64_t n) {
+      const Clipping clip = clipping;
+      float first[kRun], second[kRun], *grad = (kept + at).target(second);
+      const float *y = (results + at).read(n, first), *head = (heads + at).read(n, second);
+      MXAMP_EACH(i, n) grad[i] = clip.gradient(y[i], head[i]);
+      (kept + at).write(grad, n);
+    });
+    return kept;
+  }
+
+  // Both batches of images have their channels last, and are in `type`.
+  void run(ConvolutionPass pass, Values x, Values weight, Values y, float* bias = nullptr) const {
+    const Values written = pass == kForward ? y : pass == kDataGradient ? x : weight;
+    const int64_t size = pass == kForward ? result.size() : pass == kDataGradient ? data.size() : weights;
+    if (data.count == 0) return fill_zeros(written, size);
+    require(products() != nullptr, "it needs oneDNN, which is not installed");
+    ConvolutionForm form = form_of(pass, weight.dtype, bias != nullptr);
+    const TeamSize team(form.threads);
+    if (products()->supports_convolution(form)) {
+      return check(products()->convolve(form, {x.data, weight.data, bias, y.data}));
+    }
+    // This CPU has no bfloat16 kernel. Widened operands give the same numbers.
+    form.operand_type = form.weight_type = kFloat32;
+    require(products()->supports_convolution(form), "oneDNN has no kernel for this convolution");
+    const Buffer sums(size);
+    const auto widened = [&](Values values, int64_t n) {
+      if (values.data == written.data) return sums;
+      const Buffer wide(n);
+      copy(converted(values, n, type), wide, n);
+      return wide;
+    };
+    const Buffer a = widened(x, data.size()), b = widened(weight, weights), c = widened(y, result.size());
+    check(products()->convolve(form, {a.data, b.data, bias, c.data}));
+    copy(sums, written, size);
+  }
+
+  ConvolutionForm form_of(ConvolutionPass pass, int weight_type, bool has_bias) const {
+    ConvolutionForm f = {data.count, data.channels, result.channels, groups, data.axes};
+    for (int i = 0; i < 3; ++i) {
+      f.data[i] = data.extents[i], f.result[i] = result.extents[i], f.kernel[i] = window.kernel[i];
+      f.stride[i] = window.stride[i], f.dilate[i] = window.dilate[i], f.pad[i] = window.pad[i];
+    }
+    f.operand_type = type, f.weight_type = weight_type, f.pass = pass, f.has_bias = has_bias;
+    f.threads = threads_for(result.size() + result.count * result.area() * weights / 32);
+    return f;
+  }
+
+  Window window;
+  const int64_t groups;
+  const bool takes_channels_last, gives_channels_last;
+  const Clipping clipping;
+  const int type;
+  Images data, result;
+  int64_t weights;
+};
