@@ -15,6 +15,7 @@ from mxamp.casting import table
 from mxamp.casting.backends import Backends
 from mxamp.casting.backends.interface import Backend, before_reshape, with_accumulating_cast
 from mxamp.casting.decisions import CastGraph, Decision
+from mxamp.casting.gradient_sums import with_a_copy_for_each_user
 from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueType, rounded, stored
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
@@ -116,6 +117,8 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
     # Without shapes the graph is being converted for the user, and gains nothing but casts.
     if options.shapes and not options.backends.float16.runs_on_cpu and not options.marks_layers:
         cast.graph = with_casts_apart_from_rectifiers(cast.graph)
+    if options.training and options.shapes:
+        cast.graph = with_a_copy_for_each_user(cast.graph)
     return cast
 
 

@@ -31,6 +31,18 @@ def followed(site: Site) -> Lowering | None:
     return site.run_in(REAL, FOLLOWS)._replace(is_blocked=is_blocked)
 
 
+@rule("Activation", "elemwise_add", "broadcast_add", "_npi_add")
+def _on_channels_last(site: Site) -> Lowering | None:
+    """Only one of mxamp's operators can sum the gradients of its users quickly."""
+    are_fit = all(x.is_channels_last and x.dtype == BFLOAT16 for x in site.operands)
+    if not (are_fit and site.can_be_native() and len(set(site.shapes)) == 1):
+        return None
+    if site.call.op != "Activation":
+        return site.native("add", REAL, FOLLOWS) if site.role else None
+    is_relu = site.attrs["act_type"] == "relu" and site.role
+    return site.native("activation", REAL, FOLLOWS, function="relu") if is_relu else None
+
+
 @rule("LeakyReLU")
 def _gelu(site: Site) -> Lowering | None:
     """In float32, MXNet's oneDNN kernel is as fast as ours."""

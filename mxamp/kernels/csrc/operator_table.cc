@@ -20,10 +20,15 @@ namespace {
 #include "operators/support/images.h"
 #include "operators/support/masks.h"
 #include "operators/support/multiply.h"
+#include "operators/support/convolving.h"
+#include "operators/support/copies.h"
 #include "all_operators.h"
 
 template <class Op>
-Operator* create(const Attributes& attrs) { return new Op(attrs); }
+Operator* create(const Attributes& attrs) {
+  const int64_t copies = attrs.integer("copies");
+  return copies > 0 ? new WithCopies(new Op(attrs), copies) : static_cast<Operator*>(new Op(attrs));
+}
 }  // namespace
 
 #define MXAMP_ENTRY(name) {"_mxamp_" #name, create<name##_operator::Op>},

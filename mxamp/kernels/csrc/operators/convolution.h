@@ -17,7 +17,7 @@ struct Op : Operator {
     require(in[1][1] * groups == data.channels && in[1][0] % groups == 0,
             "the weight does not fit the data");
     require(in.size() == 2 || in[2] == Shape{in[1][0]}, "the bias does not fit the weight");
-    window.kernel = Images(in[1], false).extents, weights = product_of(in[1]);
+    window.kernel = Images(in[1], false).extents;
     result.is_channels_last = gives_channels_last;
     result.channels = in[1][0], result.extents = window.positions(data.extents);
     return {result.shape()};
@@ -66,41 +66,12 @@ struct Op : Operator {
     return kept;
   }
 
-  // Both batches of images have their channels last, and are in `type`.
   void run(ConvolutionPass pass, Values x, Values weight, Values y, float* bias = nullptr) const {
-    const Values written = pass == kForward ? y : pass == kDataGradient ? x : weight;
-    const int64_t size = pass == kForward ? result.size() : pass == kDataGradient ? data.size() : weights;
-    if (data.count == 0) return fill_zeros(written, size);
-    require(products() != nullptr, "it needs oneDNN, which is not installed");
-    ConvolutionForm form = form_of(pass, weight.dtype, bias != nullptr);
-    const TeamSize team(form.threads);
-    if (products()->supports_convolution(form)) {
-      return check(products()->convolve(form, {x.data, weight.data, bias, y.data}));
-    }
-    // This CPU has no bfloat16 kernel. Widened operands give the same numbers.
-    form.operand_type = form.weight_type = kFloat32;
-    require(products()->supports_convolution(form), "oneDNN has no kernel for this convolution");
-    const Buffer sums(size);
-    const auto widened = [&](Values values, int64_t n) {
-      if (values.data == written.data) return sums;
-      const Buffer wide(n);
-      copy(converted(values, n, type), wide, n);
-      return wide;
-    };
-    const Buffer a = widened(x, data.size()), b = widened(weight, weights), c = widened(y, result.size());
-    check(products()->convolve(form, {a.data, b.data, bias, c.data}));
-    copy(sums, written, size);
-  }
-
-  ConvolutionForm form_of(ConvolutionPass pass, int weight_type, bool has_bias) const {
-    ConvolutionForm f = {data.count, data.channels, result.channels, groups, data.axes};
-    for (int i = 0; i < 3; ++i) {
-      f.data[i] = data.extents[i], f.result[i] = result.extents[i], f.kernel[i] = window.kernel[i];
-      f.stride[i] = window.stride[i], f.dilate[i] = window.dilate[i], f.pad[i] = window.pad[i];
-    }
-    f.operand_type = type, f.weight_type = weight_type, f.pass = pass, f.has_bias = has_bias;
-    f.threads = threads_for(result.size() + result.count * result.area() * weights / 32);
-    return f;
+    const Convolution c = {data, result, window, groups, type};
+    if (data.count == 0) return fill_zeros(weight, pass == kWeightGradient ? c.weights() : 0);
+    const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;
+    const bool by_products = groups == 1 && data.channels >= 32 && result.extents[2] <= narrow;
+    (by_products ? convolve_by_products : convolve_directly)(c, pass, {x, weight, y, bias});
   }
 
   Window window;
@@ -109,5 +80,4 @@ struct Op : Operator {
   const Clipping clipping;
   const int type;
   Images data, result;
-  int64_t weights;
 };
