@@ -48,7 +48,9 @@ def _after_own_convolution(site: Site) -> Lowering | None:
     # A Module knows its auxiliary states by an operator that declares to write them.
     fenced = (*trained, _BETA)[0] if updates or call.keeps_order else None
     plain, channels = lowering.substitute, site.shapes[0][1]
-    substitute = _OwnBatchNorm(plain.name, plain.settings, plain.order, fenced, mode is None, channels)
+    substitute = _OwnBatchNorm(
+        plain.name, plain.settings, plain.order, fenced, mode is None, channels
+    )
     return lowering._replace(substitute=substitute)
 
 

@@ -108,9 +108,13 @@ def _with_amx(site: Site, work: int) -> Lowering:
 def clipping_of(node: Node) -> dict[str, object]:
     """The settings by which one of mxamp's operators does this node's work too, if it can."""
     if node.op != "clip":
-        return {"low": 0.0, "rectifies": True} if node.attrs.get("act_type", "relu") == "relu" else {}
+        return (
+            {"low": 0.0, "rectifies": True} if node.attrs.get("act_type", "relu") == "relu" else {}
+        )
     bounds = {"low": float(node.attrs["a_min"]), "high": float(node.attrs["a_max"])}
-    return {**bounds} if table.has_exact_bounds(node.attrs) and bounds["low"] < bounds["high"] else {}
+    return (
+        {**bounds} if table.has_exact_bounds(node.attrs) and bounds["low"] < bounds["high"] else {}
+    )
 
 
 @pattern(*RECTIFIERS)

@@ -23,17 +23,6 @@ Memory::desc plain_weights(const ConvolutionForm& f) {
   return {dims, type_of(f.weight_type), row_major[dims.size() - 3]};
 }
 
-// oneDNN's first choice for the data's gradient of a depthwise layer with a stride multiplies
-// matrices of one column, which takes thirty times as long as its depthwise kernel.
-template <class Make>
-dnnl::convolution_backward_data::primitive_desc depthwise_if_any(const Make& make) {
-  for (auto found = make(); found;) {
-    if (strstr(found.impl_info_str(), "_dw:")) return found;
-    if (!found.next_impl()) break;
-  }
-  return make();
-}
-
 struct Prepared {
   explicit Prepared(const ConvolutionForm& f) : stream(engine()), plain(plain_weights(f)) {
     const auto data = images(f, f.channels, f.data), result = images(f, f.filters, f.result);
@@ -41,7 +30,7 @@ struct Prepared {
     const Memory::desc sums(plain.get_dims(), type_of(kFloat32), Tag::any);
     const auto bias = f.has_bias ? Memory::desc({f.filters}, type_of(kFloat32), Tag::a)
                                  : Memory::desc();
-    const Memory::dims stride = joined({}, f.stride, f.axes), pad = joined({}, f.pad, f.axes);
+    const Memory::dims stride(f.axes, 1), pad = joined({}, f.pad, f.axes);
     Memory::dims gaps = joined({}, f.dilate, f.axes);
     for (auto& gap : gaps) --gap;
     const dnnl::convolution_forward::primitive_desc forward(
@@ -59,13 +48,9 @@ struct Prepared {
           DNNL_ARG_SRC, DNNL_ARG_DIFF_WEIGHTS, DNNL_ARG_DIFF_DST);
       return;
     }
-    const auto backward = [&] {
-      return dnnl::convolution_backward_data::primitive_desc(
-          engine(), kDirect, data, weights, result, stride, gaps, pad, pad, forward, {}, true);
-    };
-    const bool is_depthwise = f.groups > 1 && f.groups == f.channels;
-    use(is_depthwise ? depthwise_if_any(backward) : backward(), DNNL_ARG_DIFF_SRC, DNNL_ARG_WEIGHTS,
-        DNNL_ARG_DIFF_DST);
+    use(dnnl::convolution_backward_data::primitive_desc(engine(), kDirect, data, weights, result,
+                                                        stride, gaps, pad, pad, forward, {}, true),
+        DNNL_ARG_DIFF_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_DST);
   }
 
   // The arguments are oneDNN's numbers for the three arrays in this pass.

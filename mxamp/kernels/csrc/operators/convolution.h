@@ -67,11 +67,7 @@ struct Op : Operator {
   }
 
   void run(ConvolutionPass pass, Values x, Values weight, Values y, float* bias = nullptr) const {
-    const Convolution c = {data, result, window, groups, type};
-    if (data.count == 0) return fill_zeros(weight, pass == kWeightGradient ? c.weights() : 0);
-    const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;
-    const bool by_products = groups == 1 && data.channels >= 32 && result.extents[2] <= narrow;
-    (by_products ? convolve_by_products : convolve_directly)(c, pass, {x, weight, y, bias});
+    convolve({data, result, window, groups, type}, pass, {x, weight, y, bias});
   }
 
   Window window;

@@ -1,4 +1,4 @@
-// Two ways to make the three passes of a convolution, on images that have their channels last.
+// The ways to make the three passes of a convolution, on images that have their channels last.
 
 struct Convolution {
   Images data, result;
@@ -20,7 +20,7 @@ ConvolutionForm form_of(const Convolution& c, ConvolutionPass pass, const Convol
   ConvolutionForm f = {c.data.count, c.data.channels, c.result.channels, c.groups, c.data.axes};
   for (int i = 0; i < 3; ++i) {
     f.data[i] = c.data.extents[i], f.result[i] = c.result.extents[i], f.pad[i] = c.window.pad[i];
-    f.kernel[i] = c.window.kernel[i], f.stride[i] = c.window.stride[i], f.dilate[i] = c.window.dilate[i];
+    f.kernel[i] = c.window.kernel[i], f.dilate[i] = c.window.dilate[i];
   }
   f.operand_type = c.type, f.weight_type = o.weight.dtype, f.pass = pass, f.has_bias = o.bias != nullptr;
   f.threads = threads_for(c.result.size() + c.result.count * c.result.area() * c.weights() / 32);
@@ -50,7 +50,7 @@ void convolve_directly(const Convolution& c, ConvolutionPass pass, const Convolu
 
 // For one position of the result, calls `visit(a tap, the position of the data under it or -1)`.
 template <class Visit>
-void each_tap(const Convolution& c, int64_t position, const Visit& visit) {
+MXAMP_INLINE void each_tap(const Convolution& c, int64_t position, const Visit& visit) {
   const Window& w = c.window;
   const Shape& extents = c.data.extents;
   int64_t start[3];
@@ -68,49 +68,62 @@ void each_tap(const Convolution& c, int64_t position, const Visit& visit) {
   }
 }
 
-// A matrix with the window of each position of `n` images as a row.
-Buffer windows_of(const Convolution& c, Values images, int64_t n) {
+// A matrix whose rows are the windows of `count` positions, which are counted through all images.
+Buffer windows_of(const Convolution& c, Values images, int64_t first, int64_t count) {
   const int64_t channels = c.data.channels, area = c.result.area(), width = c.taps() * channels;
   const int64_t image = c.data.area() * channels;
-  const Buffer rows(n * area * width, c.type);
-  in_parallel(n * area, width, [&](int64_t row, int64_t end) {
+  const Buffer rows(count * width, c.type);
+  in_parallel(count, width, [&](int64_t row, int64_t end) {
     for (; row < end; ++row) {
-      each_tap(c, row % area, [&](int64_t tap, int64_t at) {
-        const Values to = rows + (row * width + tap * channels);
-        if (at < 0) return fill_zeros(to, channels);
-        copy_run(images + (row / area * image + at * channels), to, channels);
+      const Values from = images + (first + row) / area * image;
+      // Neighbours are copied together, which counts where the channels are few.
+      Values to = rows + row * width;
+      int64_t start = -1, length = 0;
+      const auto flush = [&] {
+        start < 0 ? fill_zeros(to, length * channels) : copy_run(from + start * channels, to, length * channels);
+        to = to + length * channels;
+      };
+      each_tap(c, (first + row) % area, [&](int64_t, int64_t at) {
+        if (at != (start < 0 ? -1 : start + length)) flush(), start = at, length = 0;
+        ++length;
       });
+      flush();
     }
   });
   return rows;
 }
 
-// The reverse of `windows_of`, which sums where windows overlap.
-void add_windows(const Convolution& c, const float* rows, Values images, int64_t n) {
-  const int64_t channels = c.data.channels, area = c.result.area(), width = c.taps() * channels;
-  const int64_t image = c.data.area() * channels;
-  in_parallel(n, area * width, [&](int64_t number, int64_t end) {
-    for (const Buffer sums(image); number < end; ++number) {
-      fill_zeros(sums, image);
-      for (int64_t position = 0; position < area; ++position) {
-        const float* row = rows + (number * area + position) * width;
-        each_tap(c, position, [&](int64_t tap, int64_t at) {
-          if (at >= 0) add_to(sums.floats() + at * channels, row + tap * channels, channels);
-        });
-      }
-      (images + number * image).write(sums.floats(), image);
+// The data's gradient, from those of `block` windows at a time.
+void add_windows(const Convolution& c, Values heads, Values weight, Values to, int64_t block) {
+  const int64_t channels = c.data.channels, filters = c.result.channels, area = c.result.area();
+  const int64_t width = c.taps() * channels, image = c.data.area() * channels;
+  // A block is some whole images, or a part of one.
+  const int64_t images = std::min(std::max<int64_t>(block / area, 1), c.data.count), part = std::min(block, area);
+  const Buffer sums(images * image), windows(images * part * width);
+  for (int64_t first = 0, n; (n = std::min(images, c.data.count - first)) > 0; first += n) {
+    each_run(n * image, [&](int64_t at, int64_t size) { fill_zeros(sums + at, size); });
+    for (int64_t start = 0, count; (count = std::min(part, area - start)) > 0; start += count) {
+      multiply({1, n * count, width, filters}, plain(heads + (first * area + start) * filters), plain(weight), windows);
+      in_parallel(n, count * width, [&](int64_t number, int64_t end) {
+        for (int64_t row = number * count; row < end * count; ++row) {
+          float *sum = sums.floats() + row / count * image, *window = windows.floats() + row * width;
+          each_tap(c, start + row % count, [&](int64_t tap, int64_t at) {
+            if (at >= 0) add_to(sum + at * channels, window + tap * channels, channels);
+          });
+        }
+      });
     }
-  });
+    copy(sums, to + first * image, n * image);
+  }
 }
 
-// For one group. oneDNN's direct kernels fill AMX's tiles from one line of a map, so on narrow maps
-// they are several times as slow as this.
+// For one group.
 void convolve_by_products(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
   const int64_t filters = c.result.channels, channels = c.data.channels, taps = c.taps();
-  const int64_t width = taps * channels, area = c.result.area();
-  const bool is_pointwise = taps == 1 && c.data.extents == c.result.extents && c.window.pad == Shape(3, 0) && c.window.stride == Shape(3, 1);
-  // The windows of a few images at a time are a bounded copy.
-  const int64_t chunk = is_pointwise ? c.data.count : std::max<int64_t>((1 << 22) / (area * width), 1);
+  const int64_t width = taps * channels, rows = c.result.count * c.result.area();
+  const bool is_pointwise = taps == 1 && c.window.pad == Shape(3, 0) && c.window.stride == Shape(3, 1);
+  // So many windows stay in the cache, unless it takes more to pay for reading the weights again.
+  const int64_t block = is_pointwise ? rows : std::max((1 << 19) / width, std::min<int64_t>(4 * filters, 1024));
   Buffer weight;  // each filter's channels come last, as in a window
   if (pass == kWeightGradient) {
     const bool is_in_place = taps == 1 && o.weight.dtype == kFloat32;
@@ -120,24 +133,118 @@ void convolve_by_products(const Convolution& c, ConvolutionPass pass, const Conv
   } else {
     transpose_each(o.weight, weight = Buffer(c.weights(), c.type), filters, channels, taps);
   }
-  for (int64_t first = 0, n; (n = std::min(chunk, c.data.count - first)) > 0; first += n) {
-    const Values x = o.x + first * c.data.area() * channels, y = o.y + first * area * filters;
-    if (pass == kDataGradient) {
-      const Buffer rows = is_pointwise ? Buffer() : Buffer(n * area * width);
-      multiply({1, n * area, width, filters}, plain(y), plain(weight), rows ? Values(rows) : x);
-      if (rows) add_windows(c, rows.floats(), x, n);
-      continue;
-    }
-    const Buffer rows = is_pointwise ? converted(x, 0, c.type) : windows_of(c, x, n);
+  if (pass == kDataGradient) {
+    if (!is_pointwise) return add_windows(c, o.y, weight, o.x, block);
+    return multiply({1, rows, width, filters}, plain(o.y), plain(weight), o.x);
+  }
+  for (int64_t first = 0, n; (n = std::min(block, rows - first)) > 0; first += n) {
+    const Buffer windows = is_pointwise ? converted(o.x, c.data.size(), c.type) : windows_of(c, o.x, first, n);
+    const Values y = o.y + first * filters;
     if (pass == kForward) {
-      multiply({1, n * area, filters, width}, plain(rows), transposed(weight), y, o.bias);
+      multiply({1, n, filters, width}, plain(windows), transposed(weight), y, o.bias);
       continue;
     }
     const Buffer term = first ? Buffer(c.weights()) : weight;
-    multiply({1, filters, width, n * area}, transposed(y), plain(rows), term);
-    if (first) add_to(weight.floats(), term.floats(), c.weights());
+    multiply({1, filters, width, n}, transposed(y), plain(windows), term);
+    if (first) each_run(c.weights(), [&](int64_t at, int64_t size) { add_to(weight.floats() + at, term.floats() + at, size); });
   }
   if (pass == kWeightGradient && weight.data != o.weight.data) {
     transpose_each(weight, o.weight, filters, taps, channels);
   }
+}
+
+// For one filter of one channel in each group, which leaves nothing for AMX to multiply.
+template <class Item>
+void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+  const int64_t channels = c.data.channels, area = c.result.area(), work = c.weights();
+  const int64_t image = c.data.area() * channels, rows = c.data.count * area;
+  const auto value = [](Item x) __attribute__((always_inline)) {
+    return sizeof(Item) == sizeof(float) ? float(x) : from_bits(uint32_t(x) << 16);
+  };
+  const Item *x = static_cast<Item*>(o.x.data), *y = static_cast<Item*>(o.y.data);
+  if (pass == kWeightGradient) {
+    const Buffer sums = summed_over_rows(rows, work, work, [&](int64_t row, int64_t end, float* all) {
+      for (; row < end; ++row) {
+        const Item *head = y + row * channels, *first = x + row / area * image;
+        each_tap(c, row % area, [&](int64_t tap, int64_t at) {
+          float* sum = all + tap * channels;
+          MXAMP_EACH(i, at < 0 ? 0 : channels) sum[i] += value(head[i]) * value(first[at * channels + i]);
+        });
+      }
+    });
+    return transpose_each(sums, o.weight, 1, c.taps(), channels);
+  }
+  const Buffer by_tap(work);
+  transpose_each(converted(o.weight, work, c.type), by_tap, 1, channels, c.taps());
+  if (pass == kForward) {
+    return in_parallel(rows, work, [&](int64_t row, int64_t end) {
+      for (const Buffer sums(channels); row < end; ++row) {
+        const Item* first = x + row / area * image;
+        float* sum = sums.floats();
+        o.bias ? copy_run(o.bias, sums, channels) : fill_zeros(sums, channels);
+        each_tap(c, row % area, [&](int64_t tap, int64_t at) {
+          const float* weight = by_tap.floats() + tap * channels;
+          MXAMP_EACH(i, at < 0 ? 0 : channels) sum[i] += weight[i] * value(first[at * channels + i]);
+        });
+        (o.y + row * channels).write(sum, channels);
+      }
+    });
+  }
+  in_parallel(c.data.count, area * work, [&](int64_t number, int64_t end) {
+    for (const Buffer sums(image); number < end; ++number) {
+      fill_zeros(sums, image);
+      for (int64_t position = 0; position < area; ++position) {
+        const Item* head = y + (number * area + position) * channels;
+        each_tap(c, position, [&](int64_t tap, int64_t at) {
+          float *sum = sums.floats(), *weight = by_tap.floats() + tap * channels;
+          MXAMP_EACH(i, at < 0 ? 0 : channels) sum[at * channels + i] += weight[i] * value(head[i]);
+        });
+      }
+      (o.x + number * image).write(sums.floats(), image);
+    }
+  });
+}
+
+// Each group as a convolution of its own, on copies of its channels.
+void convolve_by_groups(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+  Convolution one = c;
+  one.groups = 1, one.data.channels /= c.groups, one.result.channels /= c.groups;
+  const Buffer x(one.data.size(), c.type), y(one.result.size(), c.type);
+  for (int64_t group = 0; group < c.groups; ++group) {
+    const auto move = [&](const Images& part, Values dense, Values whole, bool is_back) {
+      const Strided a = {whole + group * part.channels, {c.groups * part.channels, 1}}, b = {dense, {part.channels, 1}};
+      copy_strided({part.count * part.area(), part.channels}, is_back ? b : a, is_back ? a : b);
+    };
+    if (pass != kDataGradient) move(one.data, x, o.x, false);
+    if (pass != kForward) move(one.result, y, o.y, false);
+    float* bias = o.bias ? o.bias + group * one.result.channels : nullptr;
+    convolve_by_products(one, pass, {x, o.weight + group * one.weights(), y, bias});
+    if (pass == kDataGradient) move(one.data, x, o.x, true);
+    if (pass == kForward) move(one.result, y, o.y, true);
+  }
+}
+
+// With a stride, much padding or a map smaller than the kernel, oneDNN 3.2's direct kernels give
+// wrong sums for some shapes, and write past their arrays for others.
+bool is_ordinary(const Convolution& c) {
+  const Window& w = c.window;
+  bool fits = c.groups == 1 || c.data.channels > c.groups;
+  for (int i = 0; i < 3; ++i) {
+    const int64_t reach = w.dilate[i] * (w.kernel[i] - 1) + 1;
+    fits = fits && w.stride[i] == 1 && 2 * w.pad[i] <= reach && c.data.extents[i] >= reach &&
+           (w.kernel[i] > 1 || w.dilate[i] == 1);
+  }
+  return fits;
+}
+
+void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+  if (c.data.count == 0) return fill_zeros(o.weight, pass == kWeightGradient ? c.weights() : 0);
+  if (c.groups > 1 && c.groups == c.data.channels && c.groups == c.result.channels) {
+    return (c.type == kFloat32 ? convolve_depthwise<float> : convolve_depthwise<uint16_t>)(c, pass, o);
+  }
+  // The direct kernels fill AMX's tiles from one line of a map, which is slow where that is short.
+  const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;
+  const bool is_narrow = c.groups == 1 && c.data.channels >= 32 && c.result.extents[2] <= narrow;
+  if (is_ordinary(c) && !is_narrow) return convolve_directly(c, pass, o);
+  (c.groups == 1 ? convolve_by_products : convolve_by_groups)(c, pass, o);
 }
