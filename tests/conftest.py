@@ -4,6 +4,7 @@ import mxamp
 from mxamp._mxnet.runtime import onednn_bfloat16
 from mxamp._util.runtime import runtime
 from mxamp.casting.control import HOOKS
+from mxamp.casting import backends
 from mxamp.kernels import native
 
 import mxnet as mx
@@ -32,12 +33,15 @@ def kernel_set(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["real", "emulated"])
+@pytest.fixture(params=["real", "amx", "emulated"])
 def bfloat16_mode(request, monkeypatch):
-    """Runs a test once on each bfloat16 backend. Without the instructions, real is only slow."""
-    if request.param == "real" and not onednn_bfloat16().runs:
-        pytest.skip(onednn_bfloat16().reason)
-    monkeypatch.setenv("MXAMP_BFLOAT16", request.param)
+    """Runs a test once on each bfloat16 backend. Without its instructions, one is only slow."""
+    is_real, support = request.param != "emulated", onednn_bfloat16()
+    if is_real and not support.runs:
+        pytest.skip(support.reason)
+    monkeypatch.setenv("MXAMP_BFLOAT16", "real" if is_real else "emulated")
+    support = support._replace(has_amx=request.param == "amx")
+    monkeypatch.setattr(backends, "onednn_bfloat16", lambda: support)
     return request.param
 
 

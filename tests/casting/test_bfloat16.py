@@ -118,12 +118,21 @@ def random_run(seed, monkeypatch, mode):
     return list(map(values_of, outputs)), list(map(values_of, gradients))
 
 
-@needs_avx512
+@pytest.mark.parametrize("bfloat16_mode", ["real"], indirect=True)
 @pytest.mark.parametrize("seed", [slow_unless(seed < 30, seed) for seed in range(240)])
-def test_the_emulation_predicts_a_random_network(seed, monkeypatch):
+def test_the_emulation_predicts_a_random_network(seed, bfloat16_mode, monkeypatch):
     real, emulated = (random_run(seed, monkeypatch, mode) for mode in ("real", "emulated"))
     assert relative_error(real[0], emulated[0]) < 1e-2
     assert relative_error(real[1], emulated[1]) < 5e-2
+
+
+@pytest.mark.parametrize("bfloat16_mode", ["amx"], indirect=True)
+@pytest.mark.parametrize("seed", [slow_unless(seed < 30, seed) for seed in range(240)])
+def test_a_random_network_on_own_convolutions_is_close_to_float32(seed, bfloat16_mode, monkeypatch):
+    """They round in only some of the emulation's places, and a rounding can move a maximum."""
+    real, *others = (random_run(seed, monkeypatch, mode) for mode in ("real", "emulated", ""))
+    assert relative_error(real[0], others[1][0]) < 3e-2
+    assert min(relative_error(real[1], each[1]) for each in others) < 0.1
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -171,6 +180,10 @@ def small_net():
     net.initialize(mx.init.Xavier())
     net.hybridize()
     return net, nd.random.normal(shape=(16, 3, 6, 6))
+
+
+def mode_of(ran):
+    return "amx" if "_mxamp_convolution" in ran else "real" if "amp_cast" in ran else "emulated"
 
 
 def in_bfloat16(net, x):
@@ -237,7 +250,7 @@ def test_a_module_agrees_with_gluon_at_every_shape(for_training, bfloat16_mode):
         x = nd.random.normal(shape=shape)
         with operators_run() as ran:
             module.forward(mx.io.DataBatch([x]))
-        assert ("amp_cast" in ran) == (bfloat16_mode == "real")
+        assert mode_of(ran) == bfloat16_mode
         with autograd.record() if for_training else autograd.pause():
             y = net(x)
         assert relative_error([values_of(module.get_outputs()[0])], [values_of(y)]) < 1e-2
@@ -266,7 +279,7 @@ def test_a_loaded_model_runs_in_bfloat16_only_when_asked(target, tmp_path, bfloa
     with operators_run() as ran:
         asked = in_bfloat16(model, x)
     assert relative_error([verified], [exact]) < 1e-3 < relative_error([asked], [exact]) < 2e-2
-    assert ("amp_cast" in ran) == (bfloat16_mode == "real")
+    assert mode_of(ran) == bfloat16_mode
     assert np.array_equal(asked, rounded(asked, "bfloat16")) == (target is None)  # it was excluded
     if target:
         mxamp.init("bfloat16")
@@ -279,7 +292,7 @@ def test_a_block_converted_to_bfloat16_runs_on_the_backend_in_use(bfloat16_mode)
     model = mxamp.convert_hybrid_block(net, "bfloat16")
     with operators_run() as ran:
         assert relative_error([values_of(model(x))], [expected]) < 1e-2
-    assert ("amp_cast" in ran) == (bfloat16_mode == "real")
+    assert mode_of(ran) == bfloat16_mode
 
 
 AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -293,6 +306,12 @@ AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
         (AVX512, {"MXAMP_BFLOAT16": "real"}, True, "forced"),
         (AVX512 | {"avx512_bf16"}, {}, True, "has AVX-512 BF16"),
         (AVX512 | {"amx_bf16"}, {}, True, "has AMX"),
+        (
+            AVX512 | {"amx_bf16", "avx512_bf16"},
+            {"DNNL_MAX_CPU_ISA": "AVX512_CORE_BF16"},
+            True,
+            "512 BF16",
+        ),
         (AVX512 | {"amx_bf16"}, {"MXAMP_BFLOAT16": "emulated"}, False, "forced"),
         (AVX512 | {"amx_bf16"}, {"DNNL_MAX_CPU_ISA": "AVX512_CORE"}, False, "DNNL_MAX_CPU_ISA"),
         (AVX512 | {"amx_bf16"}, {"MXNET_MKLDNN_ENABLED": "0"}, False, "turns oneDNN off"),

@@ -72,6 +72,7 @@ USES = [(False, "init"), (True, "cast_model"), (True, "init"), (False, "cast_mod
     [
         *((*use, "float16", "native", "emulated") for use in USES),
         *((*use, "bfloat16", "native", "real") for use in USES),
+        *(slow_unless(use == USES[2], *use, "bfloat16", "native", "amx") for use in USES),
         *(slow_unless(False, *use, "bfloat16", "native", "emulated") for use in USES),
         *(slow_unless(False, *use, "float16", "portable", "emulated") for use in USES[:2]),
         *(slow_unless(False, *use, "bfloat16", "portable", "emulated") for use in USES[2:]),
@@ -87,6 +88,8 @@ def test_layer_agrees_with_float32(name, hybrid, level, dtype, kernel_set, bfloa
 MODES = [
     (False, "init", "float16", "native", "emulated"),
     (True, "init", "bfloat16", "native", "real"),
+    (True, "init", "bfloat16", "native", "amx"),
+    (False, "cast_model", "bfloat16", "native", "amx"),
     (True, "cast_model", "float16", "native", "emulated"),
     (False, "cast_model", "bfloat16", "native", "real"),
     (True, "init", "float16", "portable", "emulated"),
@@ -100,7 +103,7 @@ LARGEST = ("zoo-densenet121", "zoo-inceptionv3", "zoo-vgg11")  # seconds for eac
     [
         slow_unless(name == "zoo-mobilenetv2_0.25", name, *mode)
         for name in DEEP
-        for mode in MODES[: 2 if name in LARGEST else None]
+        for mode in MODES[: 3 if name in LARGEST else None]
     ],
     indirect=["kernel_set", "bfloat16_mode"],
 )

@@ -89,7 +89,7 @@ def test_hooks_fire_on_every_call_and_see_float32(bfloat16_mode):
     assert seen == [np.float32] * 4
     for handle in handles:
         handle.detach()
-    assert runs_as_one_graph(net) == (bfloat16_mode == "real")
+    assert runs_as_one_graph(net) == (bfloat16_mode != "emulated")
 
 
 def test_a_users_forward_runs_on_every_call():
@@ -182,6 +182,6 @@ def test_explain_names_a_layer_that_memory_keeps_in_float32(bfloat16_mode):
     net.initialize("zeros")
     with autograd.record():
         (layer,) = mxamp.explain(net, nd.ones((1, 2304, 1, 1)))["layers"]
-    assert layer["dtype"] == "float32" and ("more memory" in layer["reason"]) == (
-        bfloat16_mode == "real"
-    )
+    # mxamp's own convolution keeps no copy of its weight.
+    assert layer["dtype"] == ("bfloat16" if bfloat16_mode == "amx" else "float32")
+    assert ("more memory" in layer["reason"]) == (bfloat16_mode == "real")

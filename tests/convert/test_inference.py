@@ -184,6 +184,8 @@ def test_a_bfloat16_scope_is_fused_too(tmp_path, bfloat16_mode):
     assert loaded.error() < 1e-5 and not counts["BatchNorm"]
     if bfloat16_mode == "real":
         assert counts["_sg_mkldnn_conv"] == 2 and not counts["clip"] + counts["elemwise_add"]
+    if bfloat16_mode == "amx":
+        assert counts["_mxamp_convolution"] and not counts["clip"] + counts["Convolution"]
 
 
 def test_the_plan_for_real_bfloat16_fuses_rectifiers_after_a_folded_batch_norm():

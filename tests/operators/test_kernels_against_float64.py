@@ -192,6 +192,104 @@ def deconvolution(dice):
     return Case(shapes + [(groups * filters,)] * flip(dice), function, settings)
 
 
+def last(shape):
+    return [shape[0], *shape[2:], shape[1]]
+
+
+def taps(size, kernel, stride, dilate):
+    """For each position of a kernel, the cells of a padded image that it passes over."""
+    for tap in itertools.product(*map(range, kernel)):
+        spans = zip(tap, size, kernel, stride, dilate)
+        yield tap, [slice(t * d, n - (k - 1 - t) * d, s) for t, n, k, s, d in spans]
+
+
+def convolution(dice):
+    rank, images = dice.choice([1, 2, 2, 3]), dice.randint(1, 4)
+    kinds = [(1, 3, 5), (1, 16, 17), (1, 33, 8), (1, 64, 32), (2, 3, 4), (3, 1, 2), (19, 1, 1)]
+    groups, channels, filters = kinds[dice.randint(len(kinds))]
+    kernel, is_plain = extents(dice, rank, (1, 2, 3, 3)), flip(dice)
+    stride = [1] * rank if is_plain else extents(dice, rank, (1, 2, 3))
+    dilate = [1 if k == 1 else int(dice.choice([1, 1, 2])) for k in kernel]
+    reach = [d * (k - 1) + 1 for k, d in zip(kernel, dilate)]
+    pad = [int(dice.randint(r // 2 + 1 if is_plain else r + 1)) for r in reach]
+    size = extents(dice, rank, (1, 2, 5, 14, 20) if rank < 3 else (1, 4, 7))
+    size = [max(n, r if is_plain else r - 2 * p) for n, r, p in zip(size, reach, pad)]
+    takes_last, gives_last = flip(dice), flip(dice)
+
+    def function(x, weight, bias=0):
+        x = np.moveaxis(x, -1, 1) if takes_last else x
+        x = np.pad(x, [(0, 0), (0, 0), *zip(pad, pad)])
+        x = x.reshape(images, groups, channels, *x.shape[2:])
+        weight = weight.reshape(groups, filters, channels, *kernel)
+        y = sum(
+            np.einsum("ngc...,gfc->ngf...", x[(..., *cells)], weight[(..., *tap)])
+            for tap, cells in taps(x.shape[3:], kernel, stride, dilate)
+        )
+        y = y.reshape(images, -1, *y.shape[3:]) + np.reshape(bias, (-1, *[1] * rank))
+        return np.moveaxis(y, 1, -1) if gives_last else y
+
+    data = [images, groups * channels, *size]
+    shapes = [last(data) if takes_last else data, (groups * filters, channels, *kernel)]
+    settings = {"stride": stride, "dilate": dilate, "pad": pad, "num_group": groups}
+    settings |= {"takes_channels_last": takes_last, "gives_channels_last": gives_last}
+    return Case(shapes + [(groups * filters,)] * flip(dice), function, settings)
+
+
+def batch_norm(dice):
+    shape = [9, *extents(dice, dice.randint(0, 3), (1, 2, 9)), *extents(dice, 1, (1, 5, 16, 300))]
+    uses_batch, has_residual = flip(dice), flip(dice)
+    running = [dice.randn(shape[-1]).astype("float32"), dice.rand(shape[-1]).astype("float32") + 1]
+    clippings = [{}, {"low": 0.0, "rectifies": True}, {"low": -0.31, "high": 0.77}]
+    clipping = clippings[dice.randint(3)]
+
+    def function(x, gamma, beta, residual=0):
+        rows = x.reshape(-1, shape[-1])
+        mean, variance = (rows.mean(0), rows.var(0)) if uses_batch else np.float64(running)
+        y = (x - mean) / np.sqrt(variance + 1e-3) * gamma + beta + residual
+        return np.clip(y, clipping.get("low", -np.inf), clipping.get("high", np.inf))
+
+    settings = {"statistics": "batch" if uses_batch else "running", "has_residual": has_residual}
+    order = (0, 1, 2, 4, 5, 3) if has_residual else ()
+    shapes = [shape, shape[-1:], shape[-1:], shape][: 3 + has_residual]
+    return Case(shapes, function, {"eps": 1e-3, "order": order, **settings, **clipping}, running)
+
+
+def pooling(dice):
+    rank, averages, counts_padding = dice.randint(1, 4), flip(dice), flip(dice)
+    shape = [dice.randint(1, 4), *extents(dice, rank, (3, 4, 9)), *extents(dice, 1, (1, 5, 33))]
+    if not dice.randint(4):
+        reduce, axes = np.mean if averages else np.max, tuple(range(1, rank + 1))
+        return Case([shape], lambda x: reduce(x, axes, keepdims=True), {"averages": averages})
+    kernel = extents(dice, rank, (1, 2, 3))
+    pad, overhangs = [int(dice.randint(k)) // 2 for k in kernel], not averages and flip(dice)
+    stride = [int(dice.randint(1, k - p + 1 if overhangs else 4)) for k, p in zip(kernel, pad)]
+
+    def windows(x, fill):
+        more = [
+            -(n + 2 * p - k) % s * overhangs for n, k, s, p in zip(shape[1:], kernel, stride, pad)
+        ]
+        x = np.pad(x, [(0, 0), *zip(pad, np.add(pad, more)), (0, 0)], constant_values=fill)
+        passed = taps(x.shape[1:-1], kernel, stride, [1] * rank)
+        return np.stack([x[(slice(None), *cells)] for _, cells in passed])
+
+    def function(x):
+        if not averages:
+            return windows(x, -np.inf).max(0)
+        return windows(x, 0).sum(0) / windows(np.ones(shape), int(counts_padding)).sum(0)
+
+    settings = {"kernel": kernel, "stride": stride, "pad": pad, "overhangs": overhangs}
+    return Case(
+        [shape], function, settings | {"averages": averages, "count_include_pad": counts_padding}
+    )
+
+
+def concat(dice):
+    lead, copies = extents(dice, dice.randint(0, 4)), dice.randint(3)
+    shapes = [[*lead, width] for width in extents(dice, dice.randint(1, 5))]
+    settings = {"copies": copies, "num_outputs": 1 + copies}
+    return Case(shapes, lambda *parts: [np.concatenate(parts, -1)] * (1 + copies), settings)
+
+
 def cell_step(mode, from_input, from_state, h, c):
     if mode == "lstm":
         i, f, g, o = np.split(from_input + from_state, 4, -1)
@@ -248,13 +346,24 @@ def rnn(dice):
 
 
 MAKERS = [dense, matmul, interleaved, layer_norm, softmax, dropout, activation, add, transpose]
-MAKERS += [split, deconvolution, rnn]
+MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat]
 
 
-def run(name, inputs, **settings):
+def run(name, inputs, order=(), **settings):
     native.load().operators  # noqa: B018 (this registers them)
-    result = Native(name, tuple(settings.items()), tuple(range(len(inputs))))(call, inputs, {})
+    order = order or tuple(range(len(inputs)))
+    if "needs_gradient" in settings:
+        flags = settings["needs_gradient"].ljust(len(inputs), "0")
+        settings["needs_gradient"] = "".join(flags[i] for i in order)
+    result = Native(name, tuple(settings.items()), order)(call, inputs, {})
     return result if isinstance(result, list) else [result]
+
+
+def distinct(dice, shape):
+    """Values of bfloat16 of which no two in one channel of an image are equal."""
+    positions = math.prod(shape[1:-1])
+    numbers = dice.rand(shape[0], positions, shape[-1]).argsort(1).reshape(shape)
+    return (1 + numbers // 2 % 128 / 128) * 2.0 ** -(numbers // 256) * (-1) ** numbers
 
 
 def listed(result):
@@ -278,6 +387,8 @@ def test_values_and_gradients(maker, seed):
         for _ in range(2 + len(case.shapes))
     ]
     values = [rounded(dice.randn(*shape) * 0.6, "bfloat16") for shape in case.shapes]
+    if maker is pooling:  # where maxima tie, a difference has no one slope
+        values = [distinct(dice, *case.shapes)]
     inputs = [array(x, dtype) for x, dtype in zip(values, dtypes)]
     needed = [dice.rand() < 0.8 for _ in inputs]
     for x in inputs:

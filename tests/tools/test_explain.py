@@ -30,6 +30,7 @@ def by_name(explanation):
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("bfloat16_mode", ["real", "emulated"], indirect=True)
 def test_each_layer_has_its_precision_and_reason(hybrid, bfloat16_mode):
     net, x = model(hybrid)
     with mxamp.autocast("bfloat16"):

@@ -1,0 +1,195 @@
+"""Convolutional models as a CPU with AMX runs them, against stock MXNet in float32.
+
+The operators need no special instructions to give those numbers.
+"""
+
+import mxamp
+from mxamp._mxnet.runtime import onednn_bfloat16
+from mxamp.casting import backends
+
+import mxnet as mx
+import numpy as np
+import pytest
+from model_cases import Function, chain
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from support import needs_operators, operators_run, relative_error, slow_unless, values_of
+
+pytestmark = needs_operators
+STATIC = {"static_alloc": True, "static_shape": True}
+
+
+@pytest.fixture(autouse=True)
+def as_with_amx(monkeypatch):
+    support = onednn_bfloat16()._replace(runs=True, is_fast=True, has_amx=True)
+    monkeypatch.setattr(backends, "onednn_bfloat16", lambda: support)
+    monkeypatch.delenv("MXAMP_BFLOAT16", raising=False)
+
+
+def convolution(channels=24, **settings):
+    return nn.Conv2D(channels, 3, padding=1, **settings)
+
+
+def between(function, *layers):
+    return chain(convolution(), Function(function, *layers), convolution(8))
+
+
+def residual(F, layers, x):
+    return F.relu(layers[3](layers[2](F.relu(layers[1](layers[0](x))))) + x)
+
+
+def gated(F, layers, x):
+    return F.broadcast_mul(x, F.hard_sigmoid(layers[1](layers[0](x)))) * 2 + 1
+
+
+def joined(F, layers, x):
+    return F.concat(layers[2](layers[1](layers[0](x))), x)
+
+
+def norm(**settings):
+    return nn.BatchNorm(momentum=0.7, **settings)
+
+
+MODELS = {
+    "residual": lambda: between(residual, convolution(), norm(), convolution(), norm()),
+    "relu6": lambda: between(
+        lambda F, layers, x: F.clip(layers(x) * 1, 0, 6), convolution(groups=24, strides=2), norm()
+    ),
+    "fused-relu6": lambda: between(lambda F, layers, x: F.clip(layers(x), 0, 1), norm()),
+    "fixed-gamma": lambda: between(lambda F, layers, x: layers(x), norm(scale=False)),
+    "no-beta": lambda: between(lambda F, layers, x: layers(x), norm(center=False)),
+    "global-statistics": lambda: between(
+        lambda F, layers, x: layers(x), norm(use_global_stats=True)
+    ),
+    "rectified": lambda: chain(
+        convolution(activation="relu"), nn.AvgPool2D(3, 2, 1), convolution(activation="relu")
+    ),
+    "gated": lambda: between(gated, nn.GlobalAvgPool2D(), nn.Conv2D(24, 1)),
+    "u-net": lambda: between(joined, nn.MaxPool2D(), convolution(), nn.Conv2DTranspose(8, 2, 2)),
+    "sum-of-three": lambda: between(lambda F, layers, x: layers[0](x) + x + x, convolution()),
+    "by-channel": lambda: between(lambda F, layers, x: layers(F.softmax(x, axis=1)), nn.PReLU()),
+}
+
+
+def prepared(name, flags):
+    mx.random.seed(0)
+    net, x = MODELS[name](), nd.random.normal(shape=(6, 5, 14, 12))
+    net.initialize(mx.init.Xavier(magnitude=6))
+    with autograd.train_mode():  # inference would reorder the weights
+        net(x)
+    for param in net.collect_params(".*bias|.*beta|.*gamma|.*running_mean").values():
+        param.set_data(param.data() + nd.random.normal(0, 0.2, param.shape))
+    net.hybridize(flags is not None, **flags or {})
+    return net, x
+
+
+def trained(name, flags, grad_req):
+    """Two passes, and then inference on the statistics that they have left."""
+    net, x = prepared(name, flags)
+    params = net.collect_params()
+    learnt = [param for param in params.values() if param.grad_req != "null"]
+    for param in learnt:
+        param.grad_req = grad_req
+    x.attach_grad(grad_req)
+    for _ in range(2):
+        with autograd.record():
+            y = net(x)
+            loss = y.square()
+        loss.backward()
+    nd.waitall()
+    state = [param.data() for param in params.values() if param.grad_req == "null"]
+    results = [y, net(x), *state], [x.grad, *(param.grad() for param in learnt)]
+    return [list(map(values_of, each)) for each in results]
+
+
+@pytest.mark.parametrize(
+    ("flags", "grad_req"),
+    [({}, "write"), slow_unless(False, STATIC, "add"), slow_unless(False, None, "add")],
+    ids=str,
+)
+@pytest.mark.parametrize("name", MODELS)
+def test_training_and_inference_agree(name, flags, grad_req):
+    if name == "u-net" and not onednn_bfloat16().runs:
+        pytest.skip("stock MXNet cannot run this concatenation with AVX2")
+    expected, gradients = trained(name, flags, grad_req)
+    mxamp.init("bfloat16")
+    found = trained(name, flags, grad_req)
+    for got, want in zip(found[0], expected):
+        assert relative_error([got], [want]) < 2e-2
+    largest = max(map(np.linalg.norm, gradients))
+    for got, want in zip(found[1], gradients):
+        assert np.linalg.norm(got - want) < 0.1 * (np.linalg.norm(want) + 0.02 * largest)
+
+
+def test_a_resnet_keeps_its_channels_last_from_the_first_layer_to_the_last():
+    net = gluon.model_zoo.vision.resnet18_v1(classes=10)
+    net.initialize()
+    x = nd.random.normal(shape=(4, 3, 64, 64))
+    with mxamp.autocast("fastest"), autograd.record():
+        layers = mxamp.explain(net, x)["layers"]
+    inner = [row for row in layers if row["op"] not in ("Flatten", "FullyConnected")]
+    assert len(inner) == 20 + 20 + 17 + 8 + 2
+    assert all(row["kernel"].startswith("mxamp") and row["dtype"] == "bfloat16" for row in inner)
+
+
+def test_gradients_of_several_users_are_not_summed_by_mxnet():
+    mxamp.init("bfloat16")
+    with operators_run() as ran:
+        trained("sum-of-three", {}, "write")
+    assert ran["_mxamp_add"] and not ran["add_n"]
+
+
+@pytest.mark.parametrize("frozen", ["", ".*beta", ".*gamma"])
+def test_the_statistics_can_be_read_at_once_after_a_backward_pass(frozen):
+    first = norm()
+    net = chain(convolution(64), first, *(convolution(64) for _ in range(3)))
+    net.initialize()
+    net.hybridize()
+    net.collect_params(frozen or "none").setattr("grad_req", "null")
+    mxamp.init("bfloat16")
+    x, seen = nd.random.normal(1, shape=(8, 16, 24, 24)), []
+    for _ in range(3):
+        with autograd.record():
+            y = net(x)
+        assert not seen or np.array_equal(values_of(first.running_mean.data()), seen[-1])
+        y.backward()
+        seen.append(values_of(first.running_mean.data()))
+    np.testing.assert_allclose(seen[1], 1.7 * seen[0], rtol=1e-5)
+    assert seen[0].all()
+
+
+def test_a_module_keeps_its_statistics_and_follows_its_mode():
+    net, x = prepared("residual", None)
+    symbol = mx.sym.MakeLoss(mx.sym.square(net(mx.sym.var("data"))))
+    values = {name: param.data() for name, param in net.collect_params().items()}
+    names = symbol.list_arguments()[1:], symbol.list_auxiliary_states()
+
+    def results():
+        module = mx.mod.Module(symbol, label_names=None)
+        module.bind([("data", x.shape)])
+        module.set_params(*({name: values[name].copy() for name in each} for each in names))
+        found = []
+        for is_train in (False, True, False):
+            module.forward(mx.io.DataBatch([x]), is_train)
+            found.append(values_of(module.get_outputs()[0]))
+            if is_train:
+                module.backward()
+                nd.waitall()
+        module._params_dirty = True
+        return [*found, *map(values_of, module.get_params()[1].values())]
+
+    expected = results()
+    mxamp.init("bfloat16")
+    with operators_run() as ran:
+        found = results()
+    assert len(found) == 7 and not ran["Convolution"]
+    assert all(relative_error([a], [b]) < 3e-2 for a, b in zip(found, expected))
+
+
+def test_without_own_operators_fastest_leaves_convolutions_in_float32(monkeypatch):
+    monkeypatch.setenv("MXAMP_KERNELS", "portable")
+    net = nn.Conv2D(64, 3)
+    net.initialize()
+    with mxamp.autocast("fastest"):
+        (layer,) = mxamp.explain(net, nd.ones((8, 64, 16, 16)))["layers"]
+    assert layer["dtype"] == "float32" and "AMX" in layer["reason"]
