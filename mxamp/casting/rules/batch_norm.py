@@ -58,7 +58,7 @@ def _after_own_convolution(site: Site) -> Lowering | None:
 class _OwnBatchNorm(Native):
     """An extension can neither declare that its backward pass writes an input, nor learn the mode.
 
-    Tiny BatchNorms of MXNet's do both for it. Float16 takes them past oneDNN, which is slow to start.
+    Tiny BatchNorms of MXNet's do both for it. Float16 avoids oneDNN, which is slow for one row.
     """
 
     fenced: int | None  # a parameter whose gradient makes the backward pass of the fence run

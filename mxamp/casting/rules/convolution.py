@@ -82,7 +82,6 @@ def _convolution(site: Site) -> Lowering | None:
 
 def _with_amx(site: Site, work: int) -> Lowering:
     data, call, clipping = site.operands[0], site.call, site.attrs.get(CLIPPING, {})
-    groups, (filters, channels) = int(site.attrs.get("num_group", 1)), site.shapes[1][:2]
     if work < NEGLIGIBLE_WORK and not (site.backend.rounds or data.is_channels_last):
         return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
     if clipping and call.training and "rectifies" not in clipping:
@@ -92,7 +91,7 @@ def _with_amx(site: Site, work: int) -> Lowering:
         REAL if call.feeds_images else WIDE,
         "it sums bfloat16 products in float32",
         product_type=BFLOAT16,
-        num_group=groups,
+        num_group=int(site.attrs.get("num_group", 1)),
         takes_channels_last=data.is_channels_last,
         gives_channels_last=call.feeds_images,
         **{key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")},
