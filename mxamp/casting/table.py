@@ -63,7 +63,7 @@ _POINTWISE = _names("""
     elemwise_add elemwise_sub elemwise_mul broadcast_add broadcast_mul _npi_add _npi_multiply
 """)
 # mxamp's forms of these take images that have their channels last.
-ON_IMAGES = _names("Convolution BatchNorm Pooling Concat")
+ON_IMAGES = _names("Convolution Deconvolution BatchNorm Pooling Concat")
 
 # Their result is dense, whatever their inputs are.
 DENSE_FROM_SPARSE = _names("dot Embedding _contrib_SparseEmbedding FullyConnected take")

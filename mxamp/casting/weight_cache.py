@@ -17,7 +17,8 @@ from mxamp.graph.running import Program
 from mxamp.kernels import kernels_for
 from mxamp.kernels.operators import NATIVE_PREFIX
 
-_LAYERS = ("Convolution", "FullyConnected", f"{NATIVE_PREFIX}dense", f"{NATIVE_PREFIX}convolution")
+_OWN_LAYERS = ("dense", "convolution", "deconvolution")
+_LAYERS = ("Convolution", "FullyConnected", *(NATIVE_PREFIX + name for name in _OWN_LAYERS))
 _PREPARATIONS = ("Cast", "amp_cast", "Concat", "_zeros", "transpose")
 
 

@@ -81,27 +81,37 @@ def _convolution(site: Site) -> Lowering | None:
 
 
 def _with_amx(site: Site, work: int) -> Lowering:
-    data, call, clipping = site.operands[0], site.call, site.attrs.get(CLIPPING, {})
-    if work < NEGLIGIBLE_WORK and not (site.backend.rounds or data.is_channels_last):
-        return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-    if clipping and call.training and "rectifies" not in clipping:
+    clipping = site.attrs.get(CLIPPING, {})
+    if not (site.backend.rounds or site.operands[0].is_channels_last):
+        if work < NEGLIGIBLE_WORK:
+            return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
+        if max(site.shapes[0][1], site.shapes[1][0]) < BLOCK:
+            return site.run_in(WIDE, "it has too few channels to gain")
+    if clipping and site.call.training and "rectifies" not in clipping:
         return site.run_in(WIDE, "the result alone does not tell where a clip has a slope")
+    return own_convolution(site, "convolution", **clipping)
+
+
+def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
+    """In bfloat16. With AMX, the channels stay last for as long as the next layers take them so."""
+    call, takes_last = site.call, site.operands[0].is_channels_last
+    gives_last = call.feeds_images and site.backend.has_amx
     lowering = site.native(
-        "convolution",
+        name,
         REAL if call.feeds_images else WIDE,
         "it sums bfloat16 products in float32",
+        (),
         product_type=BFLOAT16,
         num_group=int(site.attrs.get("num_group", 1)),
-        takes_channels_last=data.is_channels_last,
-        gives_channels_last=call.feeds_images,
+        takes_channels_last=takes_last,
+        gives_channels_last=gives_last,
         **{key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")},
-        **clipping,
+        **settings,
     )
     # Inference in a graph casts each weight once.
     if call.in_graph and not call.training and site.operands[1].has_fixed_shape:
         lowering.inputs[1] = REAL
-    images = (0,) if data.is_channels_last else ()
-    return lowering._replace(takes_channels_last=images, is_channels_last=call.feeds_images)
+    return lowering._replace(takes_channels_last=(0,) * takes_last, is_channels_last=gives_last)
 
 
 def clipping_of(node: Node) -> dict[str, object]:

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mxamp.casting.lowering import Apply, Lowering
+from mxamp.casting.rules.convolution import own_convolution
 from mxamp.casting.rules.registry import repair, rule
 from mxamp.casting.rules.site import NEGLIGIBLE_WORK, WIDE, Site
 from mxamp.graph.ir import integers
@@ -26,12 +27,10 @@ def _deconvolution(site: Site) -> Lowering | None:
     data, weight = site.shapes[:2]
     work = math.prod(data) * math.prod(weight[1:])
     # In float32, MXNet's kernel keeps oneDNN's layout for the convolutions around it.
-    gains = site.backend.has_bfloat16 and (site.backend.rounds or work >= NEGLIGIBLE_WORK)
-    if not gains or any(site.numbers("target_shape")):
+    gains = site.backend.rounds or work >= NEGLIGIBLE_WORK or site.operands[0].is_channels_last
+    if not (gains and site.backend.has_bfloat16) or any(site.numbers("target_shape")):
         return None
-    keys = ("stride", "dilate", "pad", "adj", "num_group")
-    settings = {key: tuple(site.numbers(key)) for key in keys}
-    return site.native_product("deconvolution", work, "it", **settings)
+    return own_convolution(site, "deconvolution", adj=tuple(site.numbers("adj")))
 
 
 @repair("Deconvolution")

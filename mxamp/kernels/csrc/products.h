@@ -17,7 +17,8 @@ struct ProductForm {
 
 enum ConvolutionPass : int64_t { kForward, kDataGradient, kWeightGradient };
 
-// The stride is 1. The data and the result have their channels last, and the weights are as MXNet stores them.
+// The stride is 1. The data and the result have their channels last, and the weights are as MXNet
+// stores them.
 struct ConvolutionForm {
   int64_t images, channels, filters, groups;
   int64_t axes;  // the last so many of each three extents count

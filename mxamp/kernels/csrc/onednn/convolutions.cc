@@ -12,8 +12,8 @@ Memory::dims joined(Memory::dims first, const int64_t* extents, int64_t axes) {
 
 Memory::desc images(const ConvolutionForm& f, int64_t channels, const int64_t* extents) {
   const Tag channels_last[] = {Tag::nwc, Tag::nhwc, Tag::ndhwc};
-  return {joined({f.images, channels}, extents, f.axes),
-          type_of(f.operand_type), channels_last[f.axes - 1]};
+  return {joined({f.images, channels}, extents, f.axes), type_of(f.operand_type),
+          channels_last[f.axes - 1]};
 }
 
 Memory::desc plain_weights(const ConvolutionForm& f) {
@@ -28,8 +28,8 @@ struct Prepared {
     const auto data = images(f, f.channels, f.data), result = images(f, f.filters, f.result);
     const Memory::desc weights(plain.get_dims(), type_of(f.operand_type), Tag::any);
     const Memory::desc sums(plain.get_dims(), type_of(kFloat32), Tag::any);
-    const auto bias = f.has_bias ? Memory::desc({f.filters}, type_of(kFloat32), Tag::a)
-                                 : Memory::desc();
+    const auto bias =
+        f.has_bias ? Memory::desc({f.filters}, type_of(kFloat32), Tag::a) : Memory::desc();
     const Memory::dims stride(f.axes, 1), pad = joined({}, f.pad, f.axes);
     Memory::dims gaps = joined({}, f.dilate, f.axes);
     for (auto& gap : gaps) --gap;
@@ -61,7 +61,8 @@ struct Prepared {
       arguments[each] = Memory(found.query_md(dnnl::query::exec_arg_md, each), engine(), nullptr);
     }
     const Memory ours(plain, engine(), nullptr), &theirs = arguments[weights];
-    reorder = weights == DNNL_ARG_WEIGHTS ? dnnl::reorder(ours, theirs) : dnnl::reorder(theirs, ours);
+    reorder =
+        weights == DNNL_ARG_WEIGHTS ? dnnl::reorder(ours, theirs) : dnnl::reorder(theirs, ours);
   }
 
   dnnl::stream stream;

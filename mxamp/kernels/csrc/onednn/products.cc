@@ -66,8 +66,8 @@ const char* multiply(const ProductForm& form, const void* a, const void* b, cons
   });
 }
 
-const Products kProducts = {supports<Prepared>, packed_bytes, pack,
-                            multiply, supports_convolution, convolve};
+const Products kProducts = {supports<Prepared>, packed_bytes,         pack,
+                            multiply,           supports_convolution, convolve};
 
 }  // namespace
 

@@ -15,7 +15,8 @@ struct Op : Operator {
         statistics(attrs.text("statistics")) {}
 
   Shapes shapes(Shapes& in) override {
-    require(in.size() >= size_t(kResidual + has_residual) && !in[kData].empty(), "an input is missing");
+    require(in.size() >= size_t(kResidual + has_residual) && !in[kData].empty(),
+            "an input is missing");
     channels = in[kData].back(), size = product_of(in[kData]);
     for (int i = kGamma; i < kResidual; ++i) {
       require(in[i] == Shape{channels}, "a parameter does not fit the data");
@@ -57,15 +58,16 @@ struct Op : Operator {
 
   void backward(const Tensors& in, const Tensors&, const Gradients& grads) override {
     const Tensors& to = grads.of_inputs;
-    const Buffer sums = summed_over_rows(runs, 2 * width, 2 * width, [&](int64_t run, int64_t end, float* sum) {
-      for (Scratch scratch(width); run < end; ++run) {
-        const Run r = read(in, run, scratch);
-        const float* head = passed(grads.of_outputs[0], r, scratch);
-        float* moment = sum + width;
-        MXAMP_EACH(i, r.n) sum[i] += head[i], moment[i] += head[i] * (r.x[i] - r.mean[i]);
-        if (has_residual && to[kResidual].data) (Values(to[kResidual]) + r.at).write(head, r.n);
-      }
-    });
+    const Buffer sums =
+        summed_over_rows(runs, 2 * width, 2 * width, [&](int64_t run, int64_t end, float* sum) {
+          for (Scratch scratch(width); run < end; ++run) {
+            const Run r = read(in, run, scratch);
+            const float* head = passed(grads.of_outputs[0], r, scratch);
+            float* moment = sum + width;
+            MXAMP_EACH(i, r.n) sum[i] += head[i], moment[i] += head[i] * (r.x[i] - r.mean[i]);
+            if (has_residual && to[kResidual].data) (Values(to[kResidual]) + r.at).write(head, r.n);
+          }
+        });
     Floats of_beta = by_channel(sums.floats()), of_gamma = by_channel(sums.floats() + width);
     Floats offset(width), tilt(width);  // what reaches the data through the batch's statistics
     for (int64_t i = 0; i < width && uses_batch; ++i) {
@@ -136,15 +138,18 @@ struct Op : Operator {
     mean = variance = Floats(width);
     if (size == 0) return;
     mean = repeated(data);
-    const Buffer sums = summed_over_rows(runs, width, 2 * width, [&](int64_t run, int64_t end, float* sum) {
-      float* squares = sum + width;
-      const float* first = mean.data();
-      for (Floats scratch(width); run < end; ++run) {
-        const int64_t n = std::min(width, size - run * width);
-        const float* x = (data + run * width).read(n, scratch.data());
-        MXAMP_EACH(i, n) sum[i] += x[i] - first[i], squares[i] += (x[i] - first[i]) * (x[i] - first[i]);
-      }
-    });
+    const Buffer sums =
+        summed_over_rows(runs, width, 2 * width, [&](int64_t run, int64_t end, float* sum) {
+          float* squares = sum + width;
+          const float* first = mean.data();
+          for (Floats scratch(width); run < end; ++run) {
+            const int64_t n = std::min(width, size - run * width);
+            const float* x = (data + run * width).read(n, scratch.data());
+            MXAMP_EACH(i, n)
+            sum[i] += x[i] - first[i],
+                squares[i] += (x[i] - first[i]) * (x[i] - first[i]);
+          }
+        });
     const Floats distance = by_channel(sums.floats()), square = by_channel(sums.floats() + width);
     for (int64_t i = 0; i < width; ++i) {
       mean[i] += distance[i] / rows();
@@ -154,7 +159,8 @@ struct Op : Operator {
 
   void update(Values running, const Floats& batch) const {
     float* value = running.floats();
-    for (int64_t i = 0; i < channels; ++i) value[i] = value[i] * momentum + batch[i] * (1 - momentum);
+    for (int64_t i = 0; i < channels; ++i)
+      value[i] = value[i] * momentum + batch[i] * (1 - momentum);
   }
 
   // One value for each channel, again for each row of a run.

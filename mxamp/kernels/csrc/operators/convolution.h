@@ -1,11 +1,13 @@
 // Convolution of one to three axes, through a rectifier: (data, weight[, bias]).
 //
-// oneDNN's AMX kernels want the channels last. Data or a result in MXNet's order is moved inside,
-// so that no second copy of it is kept for the backward pass.
+// It computes with the channels last. Data or a result in MXNet's order is moved inside, so that no
+// second copy of it is kept for the backward pass.
 struct Op : Operator {
-  explicit Op(const Attributes& attrs)
+  explicit Op(const Attributes& attrs, bool is_transposed = false)
       : window(attrs),
+        adjust(three(attrs.integers("adj"), 0)),
         groups(std::max<int64_t>(attrs.integer("num_group"), 1)),
+        is_transposed(is_transposed),
         takes_channels_last(attrs.integer("takes_channels_last")),
         gives_channels_last(attrs.integer("gives_channels_last")),
         clipping(attrs),
@@ -14,19 +16,24 @@ struct Op : Operator {
   Shapes shapes(Shapes& in) override {
     require(in.size() >= 2 && in[1].size() == in[0].size(), "the weight does not fit the data");
     result = data = Images(in[0], takes_channels_last);
-    require(in[1][1] * groups == data.channels && in[1][0] % groups == 0,
+    const int64_t first = in[1][0], second = in[1][1] * groups;
+    require(data.channels == (is_transposed ? first : second) && first % groups == 0,
             "the weight does not fit the data");
-    require(in.size() == 2 || in[2] == Shape{in[1][0]}, "the bias does not fit the weight");
+    result.is_channels_last = gives_channels_last, result.channels = is_transposed ? second : first;
+    require(in.size() == 2 || in[2] == Shape{result.channels}, "the bias does not fit the weight");
     window.kernel = Images(in[1], false).extents;
-    result.is_channels_last = gives_channels_last;
-    result.channels = in[1][0], result.extents = window.positions(data.extents);
+    result.extents =
+        is_transposed ? window.covered(data.extents, adjust) : window.positions(data.extents);
     return {result.shape()};
   }
 
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     const Buffer bias = in.size() > 2 ? converted(in[2], kFloat32) : Buffer();
+    const bool adds_later = is_transposed && bias;
     result.fill(out[0], type, [&](Values sums) {
-      run(kForward, data.channels_last(in[0], type), in[1], sums, bias.floats());
+      run(kForward, data.channels_last(in[0], type), in[1], sums,
+          adds_later ? nullptr : bias.floats());
+      if (adds_later) add_bias(sums, bias.floats());
       if (clipping) rectify(sums);
     });
   }
@@ -36,10 +43,22 @@ struct Op : Operator {
     const Buffer kept = clipping ? passed(out[0], grads.of_outputs[0]) : Buffer();
     const Buffer heads = result.channels_last(kept ? Values(kept) : grads.of_outputs[0], type);
     if (weight_grad) run(kWeightGradient, data.channels_last(in[0], type), weight_grad, heads);
-    if (data_grad) data.fill(data_grad, type, [&](Values to) { run(kDataGradient, to, in[1], heads); });
+    if (data_grad)
+      data.fill(data_grad, type, [&](Values to) { run(kDataGradient, to, in[1], heads); });
     if (in.size() > 2) {
       sum_rows(heads, result.count * result.area(), result.channels, grads.of_inputs[2]);
     }
+  }
+
+  void add_bias(Values sums, const float* bias) const {
+    const int64_t width = result.channels;
+    in_parallel(result.count * result.area(), width, [&](int64_t row, int64_t end) {
+      for (std::vector<float> sum(width); row < end; ++row) {
+        copy_run(sums + row * width, sum.data(), width);
+        add_to(sum.data(), bias, width);
+        (sums + row * width).write(sum.data(), width);
+      }
+    });
   }
 
   void rectify(Values sums) const {
@@ -67,12 +86,16 @@ struct Op : Operator {
   }
 
   void run(ConvolutionPass pass, Values x, Values weight, Values y, float* bias = nullptr) const {
-    convolve({data, result, window, groups, type}, pass, {x, weight, y, bias});
+    if (!is_transposed)
+      return convolve({data, result, window, groups, type}, pass, {x, weight, y, bias});
+    pass = pass == kForward ? kDataGradient : pass == kDataGradient ? kForward : pass;
+    convolve({result, data, window, groups, type}, pass, {y, weight, x, nullptr});
   }
 
   Window window;
+  const Shape adjust;
   const int64_t groups;
-  const bool takes_channels_last, gives_channels_last;
+  const bool is_transposed, takes_channels_last, gives_channels_last;
   const Clipping clipping;
   const int type;
   Images data, result;

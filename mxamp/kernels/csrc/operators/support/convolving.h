@@ -22,7 +22,8 @@ ConvolutionForm form_of(const Convolution& c, ConvolutionPass pass, const Convol
     f.data[i] = c.data.extents[i], f.result[i] = c.result.extents[i], f.pad[i] = c.window.pad[i];
     f.kernel[i] = c.window.kernel[i], f.dilate[i] = c.window.dilate[i];
   }
-  f.operand_type = c.type, f.weight_type = o.weight.dtype, f.pass = pass, f.has_bias = o.bias != nullptr;
+  f.operand_type = c.type, f.weight_type = o.weight.dtype, f.pass = pass,
+  f.has_bias = o.bias != nullptr;
   f.threads = threads_for(c.result.size() + c.result.count * c.result.area() * c.weights() / 32);
   return f;
 }
@@ -60,8 +61,10 @@ MXAMP_INLINE void each_tap(const Convolution& c, int64_t position, const Visit& 
   for (int64_t i = 0, tap = 0; i < w.kernel[0]; ++i) {
     for (int64_t j = 0; j < w.kernel[1]; ++j) {
       for (int64_t k = 0; k < w.kernel[2]; ++k) {
-        const int64_t z = start[0] + i * w.dilate[0], y = start[1] + j * w.dilate[1], x = start[2] + k * w.dilate[2];
-        const bool is_inside = std::min({z, y, x}) >= 0 && z < extents[0] && y < extents[1] && x < extents[2];
+        const int64_t z = start[0] + i * w.dilate[0], y = start[1] + j * w.dilate[1],
+                      x = start[2] + k * w.dilate[2];
+        const bool is_inside =
+            std::min({z, y, x}) >= 0 && z < extents[0] && y < extents[1] && x < extents[2];
         visit(tap++, is_inside ? (z * extents[1] + y) * extents[2] + x : -1);
       }
     }
@@ -80,7 +83,8 @@ Buffer windows_of(const Convolution& c, Values images, int64_t first, int64_t co
       Values to = rows + row * width;
       int64_t start = -1, length = 0;
       const auto flush = [&] {
-        start < 0 ? fill_zeros(to, length * channels) : copy_run(from + start * channels, to, length * channels);
+        start < 0 ? fill_zeros(to, length * channels)
+                  : copy_run(from + start * channels, to, length * channels);
         to = to + length * channels;
       };
       each_tap(c, (first + row) % area, [&](int64_t, int64_t at) {
@@ -98,15 +102,18 @@ void add_windows(const Convolution& c, Values heads, Values weight, Values to, i
   const int64_t channels = c.data.channels, filters = c.result.channels, area = c.result.area();
   const int64_t width = c.taps() * channels, image = c.data.area() * channels;
   // A block is some whole images, or a part of one.
-  const int64_t images = std::min(std::max<int64_t>(block / area, 1), c.data.count), part = std::min(block, area);
+  const int64_t images = std::min(std::max<int64_t>(block / area, 1), c.data.count),
+                part = std::min(block, area);
   const Buffer sums(images * image), windows(images * part * width);
   for (int64_t first = 0, n; (n = std::min(images, c.data.count - first)) > 0; first += n) {
     each_run(n * image, [&](int64_t at, int64_t size) { fill_zeros(sums + at, size); });
     for (int64_t start = 0, count; (count = std::min(part, area - start)) > 0; start += count) {
-      multiply({1, n * count, width, filters}, plain(heads + (first * area + start) * filters), plain(weight), windows);
+      multiply({1, n * count, width, filters}, plain(heads + (first * area + start) * filters),
+               plain(weight), windows);
       in_parallel(n, count * width, [&](int64_t number, int64_t end) {
         for (int64_t row = number * count; row < end * count; ++row) {
-          float *sum = sums.floats() + row / count * image, *window = windows.floats() + row * width;
+          float *sum = sums.floats() + row / count * image,
+                *window = windows.floats() + row * width;
           each_tap(c, start + row % count, [&](int64_t tap, int64_t at) {
             if (at >= 0) add_to(sum + at * channels, window + tap * channels, channels);
           });
@@ -118,12 +125,15 @@ void add_windows(const Convolution& c, Values heads, Values weight, Values to, i
 }
 
 // For one group.
-void convolve_by_products(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+void convolve_by_products(const Convolution& c, ConvolutionPass pass,
+                          const ConvolutionOperands& o) {
   const int64_t filters = c.result.channels, channels = c.data.channels, taps = c.taps();
   const int64_t width = taps * channels, rows = c.result.count * c.result.area();
-  const bool is_pointwise = taps == 1 && c.window.pad == Shape(3, 0) && c.window.stride == Shape(3, 1);
+  const bool is_pointwise =
+      taps == 1 && c.window.pad == Shape(3, 0) && c.window.stride == Shape(3, 1);
   // So many windows stay in the cache, unless it takes more to pay for reading the weights again.
-  const int64_t block = is_pointwise ? rows : std::max((1 << 19) / width, std::min<int64_t>(4 * filters, 1024));
+  const int64_t block =
+      is_pointwise ? rows : std::max((1 << 19) / width, std::min<int64_t>(4 * filters, 1024));
   Buffer weight;  // each filter's channels come last, as in a window
   if (pass == kWeightGradient) {
     const bool is_in_place = taps == 1 && o.weight.dtype == kFloat32;
@@ -138,7 +148,8 @@ void convolve_by_products(const Convolution& c, ConvolutionPass pass, const Conv
     return multiply({1, rows, width, filters}, plain(o.y), plain(weight), o.x);
   }
   for (int64_t first = 0, n; (n = std::min(block, rows - first)) > 0; first += n) {
-    const Buffer windows = is_pointwise ? converted(o.x, c.data.size(), c.type) : windows_of(c, o.x, first, n);
+    const Buffer windows =
+        is_pointwise ? converted(o.x, c.data.size(), c.type) : windows_of(c, o.x, first, n);
     const Values y = o.y + first * filters;
     if (pass == kForward) {
       multiply({1, n, filters, width}, plain(windows), transposed(weight), y, o.bias);
@@ -146,7 +157,10 @@ void convolve_by_products(const Convolution& c, ConvolutionPass pass, const Conv
     }
     const Buffer term = first ? Buffer(c.weights()) : weight;
     multiply({1, filters, width, n}, transposed(y), plain(windows), term);
-    if (first) each_run(c.weights(), [&](int64_t at, int64_t size) { add_to(weight.floats() + at, term.floats() + at, size); });
+    if (first)
+      each_run(c.weights(), [&](int64_t at, int64_t size) {
+        add_to(weight.floats() + at, term.floats() + at, size);
+      });
   }
   if (pass == kWeightGradient && weight.data != o.weight.data) {
     transpose_each(weight, o.weight, filters, taps, channels);
@@ -163,15 +177,17 @@ void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const Convol
   };
   const Item *x = static_cast<Item*>(o.x.data), *y = static_cast<Item*>(o.y.data);
   if (pass == kWeightGradient) {
-    const Buffer sums = summed_over_rows(rows, work, work, [&](int64_t row, int64_t end, float* all) {
-      for (; row < end; ++row) {
-        const Item *head = y + row * channels, *first = x + row / area * image;
-        each_tap(c, row % area, [&](int64_t tap, int64_t at) {
-          float* sum = all + tap * channels;
-          MXAMP_EACH(i, at < 0 ? 0 : channels) sum[i] += value(head[i]) * value(first[at * channels + i]);
+    const Buffer sums =
+        summed_over_rows(rows, work, work, [&](int64_t row, int64_t end, float* all) {
+          for (; row < end; ++row) {
+            const Item *head = y + row * channels, *first = x + row / area * image;
+            each_tap(c, row % area, [&](int64_t tap, int64_t at) {
+              float* sum = all + tap * channels;
+              MXAMP_EACH(i, at < 0 ? 0 : channels)
+              sum[i] += value(head[i]) * value(first[at * channels + i]);
+            });
+          }
         });
-      }
-    });
     return transpose_each(sums, o.weight, 1, c.taps(), channels);
   }
   const Buffer by_tap(work);
@@ -184,7 +200,8 @@ void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const Convol
         o.bias ? copy_run(o.bias, sums, channels) : fill_zeros(sums, channels);
         each_tap(c, row % area, [&](int64_t tap, int64_t at) {
           const float* weight = by_tap.floats() + tap * channels;
-          MXAMP_EACH(i, at < 0 ? 0 : channels) sum[i] += weight[i] * value(first[at * channels + i]);
+          MXAMP_EACH(i, at < 0 ? 0 : channels)
+          sum[i] += weight[i] * value(first[at * channels + i]);
         });
         (o.y + row * channels).write(sum, channels);
       }
@@ -212,7 +229,8 @@ void convolve_by_groups(const Convolution& c, ConvolutionPass pass, const Convol
   const Buffer x(one.data.size(), c.type), y(one.result.size(), c.type);
   for (int64_t group = 0; group < c.groups; ++group) {
     const auto move = [&](const Images& part, Values dense, Values whole, bool is_back) {
-      const Strided a = {whole + group * part.channels, {c.groups * part.channels, 1}}, b = {dense, {part.channels, 1}};
+      const Strided a = {whole + group * part.channels, {c.groups * part.channels, 1}},
+                    b = {dense, {part.channels, 1}};
       copy_strided({part.count * part.area(), part.channels}, is_back ? b : a, is_back ? a : b);
     };
     if (pass != kDataGradient) move(one.data, x, o.x, false);
@@ -240,7 +258,8 @@ bool is_ordinary(const Convolution& c) {
 void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
   if (c.data.count == 0) return fill_zeros(o.weight, pass == kWeightGradient ? c.weights() : 0);
   if (c.groups > 1 && c.groups == c.data.channels && c.groups == c.result.channels) {
-    return (c.type == kFloat32 ? convolve_depthwise<float> : convolve_depthwise<uint16_t>)(c, pass, o);
+    return (c.type == kFloat32 ? convolve_depthwise<float> : convolve_depthwise<uint16_t>)(c, pass,
+                                                                                           o);
   }
   // The direct kernels fill AMX's tiles from one line of a map, which is slow where that is short.
   const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;

@@ -21,7 +21,8 @@ class WithCopies : public Operator {
     each_run(product_of(out[0].shape), [&](int64_t at, int64_t n) {
       float sum[kRun], scratch[kRun];
       copy_run(Values(heads[0]) + at, sum, n);
-      for (size_t i = 1; i < heads.size(); ++i) add_to(sum, (Values(heads[i]) + at).read(n, scratch), n);
+      for (size_t i = 1; i < heads.size(); ++i)
+        add_to(sum, (Values(heads[i]) + at).read(n, scratch), n);
       (total + at).write(sum, n);
     });
     op_->backward(in, {out[0]}, {{{total.data, total.dtype, out[0].shape}}, grads.of_inputs});

@@ -11,7 +11,8 @@ struct Images {
   Images() = default;
   Images(const Shape& shape, bool is_channels_last) : is_channels_last(is_channels_last) {
     require(shape.size() >= 3 && shape.size() <= 5, "images have three to five axes");
-    axes = shape.size() - 2, count = shape[0], channels = is_channels_last ? shape.back() : shape[1];
+    axes = shape.size() - 2, count = shape[0],
+    channels = is_channels_last ? shape.back() : shape[1];
     const auto first = shape.begin() + (is_channels_last ? 1 : 2);
     extents = three(Shape(first, first + axes), 1);
   }
@@ -80,6 +81,18 @@ struct Window {
       const int64_t room = extents[i] + 2 * pad[i] - dilate[i] * (kernel[i] - 1) - 1;
       require(room >= 0 && stride[i] > 0, "the kernel is larger than the padded data");
       found.push_back((room + (overhangs ? stride[i] - 1 : 0)) / stride[i] + 1);
+    }
+    return found;
+  }
+
+  // The reverse: the extents that so many positions cover, and `adjust` more.
+  Shape covered(const Shape& positions, const Shape& adjust) const {
+    Shape found;
+    for (int i = 0; i < 3; ++i) {
+      found.push_back(stride[i] * (positions[i] - 1) + dilate[i] * (kernel[i] - 1) + 1 -
+                      2 * pad[i] + adjust[i]);
+      require(found[i] > 0, "the padding leaves no output");
+      require(adjust[i] < stride[i], "adj must be smaller than the stride");
     }
     return found;
   }

@@ -79,7 +79,8 @@ MXAMP_INLINE void transpose_eight(const float* from, float* to, int64_t stride) 
 // Transposes each of `count` dense matrices, in tiles that stay in the first cache.
 void transpose_each(Values from, Values to, int64_t count, int64_t rows, int64_t columns) {
   if (rows == 1 || columns == 1) return copy(from, to, count * rows * columns);
-  const int64_t kSide = 64, down = (rows + kSide - 1) / kSide, across = (columns + kSide - 1) / kSide;
+  const int64_t kSide = 64, down = (rows + kSide - 1) / kSide,
+                across = (columns + kSide - 1) / kSide;
   const int64_t work = std::min(kSide, rows) * std::min(kSide, columns);
   in_parallel(count * down * across, work, [&](int64_t tile, int64_t end) {
     alignas(64) float read[kSide * kSide] = {}, turned[kSide * kSide];
