@@ -71,4 +71,5 @@ def _cast_weights(graph: Graph, parameters: Collection[str]) -> list[Entry]:
 
 
 def _narrows(node: Node) -> bool:
-    return node.op == f"{NATIVE_PREFIX}narrow_bfloat16" or node.attrs.get("dtype") == "bfloat16"
+    dtype = node.attrs.get("dtype") or node.attrs.get("out_type")
+    return node.op == f"{NATIVE_PREFIX}narrow_bfloat16" or dtype == "bfloat16"

@@ -460,6 +460,17 @@ def test_dropout_draws_the_masks_of_mxnet_and_leaves_its_generators_alike(size, 
         np.testing.assert_array_equal(found, want)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_a_convolution_may_be_given_its_weight_with_the_channels_last(seed):
+    dice = np.random.RandomState(seed)
+    case = convolution(dice)
+    values = [dice.randint(-2, 3, shape).astype("float32") for shape in case.shapes]
+    inputs = [nd.array(np.moveaxis(x, 1, -1) if i == 1 else x) for i, x in enumerate(values)]
+    settings = {"weight_is_channels_last": True, "product_type": "bfloat16", **case.settings}
+    (y,) = run("convolution", inputs, **settings)
+    np.testing.assert_array_equal(values_of(y), rounded(case.function(*values), "bfloat16"))
+
+
 def test_functions_are_precise_over_their_whole_range():
     x = np.concatenate([np.linspace(-100, 100, 20001), np.geomspace(1e-30, 1, 500)]).astype(
         "float32"

@@ -23,6 +23,7 @@ from mxamp.casting.rules.site import (
     LARGER_BATCH,
     NEGLIGIBLE_WORK,
     REAL,
+    SLOWER_WITH_AMX,
     TOO_SMALL,
     WIDE,
     Site,
@@ -52,7 +53,7 @@ def _convolution(site: Site) -> Lowering | None:
     if site.backend.has_amx and site.can_be_native(multiplies=True):
         return _with_amx(site, work)
     if site.backend.has_amx and not site.backend.rounds:
-        return site.run_in(WIDE, "MXNet's bfloat16 kernel cannot use AMX, and is slower")
+        return site.run_in(WIDE, SLOWER_WITH_AMX)
     # oneDNN 2.4 gives wrong weight gradients, and no error, for many 3-D shapes and wherever the
     # input is narrower than the stride.
     if site.call.training and (len(data) == 5 or data[-1] <= strides[-1] > 1):
@@ -85,7 +86,9 @@ def _with_amx(site: Site, work: int) -> Lowering:
     if not (site.backend.rounds or site.operands[0].is_channels_last):
         if work < NEGLIGIBLE_WORK:
             return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-        if max(site.shapes[0][1], site.shapes[1][0]) < BLOCK:
+        channels, filters = site.shapes[0][1], site.shapes[1][0]
+        # A first layer takes the channels last for those after it.
+        if channels * filters < BLOCK**2 and not (channels <= 4 and filters >= BLOCK):
             return site.run_in(WIDE, "it has too few channels to gain")
     if clipping and site.call.training and "rectifies" not in clipping:
         return site.run_in(WIDE, "the result alone does not tell where a clip has a slope")
@@ -96,6 +99,8 @@ def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
     """In bfloat16. With AMX, the channels stay last for as long as the next layers take them so."""
     call, takes_last = site.call, site.operands[0].is_channels_last
     gives_last = call.feeds_images and site.backend.has_amx
+    # Inference in a graph casts each weight once, and moves its channels last.
+    keeps_weight = call.in_graph and not call.training and site.operands[1].has_fixed_shape
     lowering = site.native(
         name,
         REAL if call.feeds_images else WIDE,
@@ -105,13 +110,14 @@ def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
         num_group=int(site.attrs.get("num_group", 1)),
         takes_channels_last=takes_last,
         gives_channels_last=gives_last,
+        weight_is_channels_last=keeps_weight,
         **{key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")},
         **settings,
     )
-    # Inference in a graph casts each weight once.
-    if call.in_graph and not call.training and site.operands[1].has_fixed_shape:
+    if keeps_weight:
         lowering.inputs[1] = REAL
-    return lowering._replace(takes_channels_last=(0,) * takes_last, is_channels_last=gives_last)
+    moved = (0,) * takes_last + (1,) * keeps_weight
+    return lowering._replace(takes_channels_last=moved, is_channels_last=gives_last)
 
 
 def clipping_of(node: Node) -> dict[str, object]:

@@ -18,6 +18,7 @@ from mxamp.casting.rules.site import (
     NEGLIGIBLE_WORK,
     REAL,
     ROUNDED,
+    SLOWER_WITH_AMX,
     TOO_SMALL,
     WIDE,
     Site,
@@ -50,13 +51,16 @@ def _fully_connected(site: Site) -> Lowering | None:
     # Inference in a graph casts each weight once. MXNet's kernel also keeps it reordered, which
     # counts while the rows are few.
     keeps_weight = site.call.in_graph and not site.call.training
-    prefers_mxnet = keeps_weight and rows < _MANY_ROWS and len(data) <= 4
+    is_few = rows < (_MIN_ROWS if site.backend.has_amx else _MANY_ROWS)
+    prefers_mxnet = keeps_weight and is_few and len(data) <= 4
     if not prefers_mxnet and site.can_be_native(multiplies=True):
         flattens = "flatten" not in site.attrs or site.flag("flatten")
         lowering = site.native_product("dense", work, "it", flatten=flattens)
         if keeps_weight and site.operands[1].has_fixed_shape:
             lowering.inputs[1] = REAL
         return lowering
+    if site.backend.has_amx and not (site.backend.rounds or has_low_weight):
+        return site.run_in(WIDE, SLOWER_WITH_AMX)
     return in_bfloat16(site) if len(data) <= 4 else None
 
 
@@ -91,6 +95,8 @@ def as_dense_layer(site: Site) -> Lowering | None:
     a, b = site.shapes
     is_dense = 2 <= len(a) <= 4 and len(b) == 2 and not site.flag("transpose_a")
     if not (is_dense and site.operands[1].has_fixed_shape and site.backend.has_bfloat16):
+        return None
+    if site.backend.has_amx and (site.can_be_native(multiplies=True) or not site.backend.rounds):
         return None
     rows, is_transposed = math.prod(a[:-1]), site.flag("transpose_b")
     if rows < _MIN_ROWS or rows * math.prod(b) < NEGLIGIBLE_WORK:

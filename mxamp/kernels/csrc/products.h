@@ -17,13 +17,12 @@ struct ProductForm {
 
 enum ConvolutionPass : int64_t { kForward, kDataGradient, kWeightGradient };
 
-// The stride is 1. The data and the result have their channels last, and the weights are as MXNet
-// stores them.
+// The stride is 1. The data and the result have their channels last.
 struct ConvolutionForm {
   int64_t images, channels, filters, groups;
   int64_t axes;  // the last so many of each three extents count
   int64_t data[3], result[3], kernel[3], dilate[3], pad[3];
-  int64_t operand_type, weight_type;
+  int64_t operand_type, weight_type, weight_is_channels_last;
   int64_t pass, has_bias, threads;
 };
 

@@ -20,7 +20,11 @@ Memory::desc plain_weights(const ConvolutionForm& f) {
   Memory::dims dims = joined({f.filters / f.groups, f.channels / f.groups}, f.kernel, f.axes);
   if (f.groups > 1) dims.insert(dims.begin(), f.groups);
   const Tag row_major[] = {Tag::abc, Tag::abcd, Tag::abcde, Tag::abcdef};
-  return {dims, type_of(f.weight_type), row_major[dims.size() - 3]};
+  const Tag last[] = {Tag::owi, Tag::ohwi, Tag::odhwi},
+            last_in_groups[] = {Tag::gowi, Tag::gohwi, Tag::godhwi};
+  const Tag moved = (f.groups > 1 ? last_in_groups : last)[f.axes - 1];
+  return {dims, type_of(f.weight_type),
+          f.weight_is_channels_last ? moved : row_major[dims.size() - 3]};
 }
 
 struct Prepared {

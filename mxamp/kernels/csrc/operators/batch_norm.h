@@ -146,8 +146,7 @@ struct Op : Operator {
             const int64_t n = std::min(width, size - run * width);
             const float* x = (data + run * width).read(n, scratch.data());
             MXAMP_EACH(i, n)
-            sum[i] += x[i] - first[i],
-                squares[i] += (x[i] - first[i]) * (x[i] - first[i]);
+            sum[i] += x[i] - first[i], squares[i] += (x[i] - first[i]) * (x[i] - first[i]);
           }
         });
     const Floats distance = by_channel(sums.floats()), square = by_channel(sums.floats() + width);

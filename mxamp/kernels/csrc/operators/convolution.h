@@ -10,18 +10,20 @@ struct Op : Operator {
         is_transposed(is_transposed),
         takes_channels_last(attrs.integer("takes_channels_last")),
         gives_channels_last(attrs.integer("gives_channels_last")),
+        weight_is_channels_last(attrs.integer("weight_is_channels_last")),
         clipping(attrs),
         type(attrs.dtype("product_type")) {}
 
   Shapes shapes(Shapes& in) override {
     require(in.size() >= 2 && in[1].size() == in[0].size(), "the weight does not fit the data");
     result = data = Images(in[0], takes_channels_last);
-    const int64_t first = in[1][0], second = in[1][1] * groups;
+    const Images weight(in[1], weight_is_channels_last);
+    const int64_t first = weight.count, second = weight.channels * groups;
     require(data.channels == (is_transposed ? first : second) && first % groups == 0,
             "the weight does not fit the data");
     result.is_channels_last = gives_channels_last, result.channels = is_transposed ? second : first;
     require(in.size() == 2 || in[2] == Shape{result.channels}, "the bias does not fit the weight");
-    window.kernel = Images(in[1], false).extents;
+    window.kernel = weight.extents;
     result.extents =
         is_transposed ? window.covered(data.extents, adjust) : window.positions(data.extents);
     return {result.shape()};
@@ -42,6 +44,7 @@ struct Op : Operator {
     const Values data_grad = grads.of_inputs[0], weight_grad = grads.of_inputs[1];
     const Buffer kept = clipping ? passed(out[0], grads.of_outputs[0]) : Buffer();
     const Buffer heads = result.channels_last(kept ? Values(kept) : grads.of_outputs[0], type);
+    require(!(weight_grad && weight_is_channels_last), "such a weight gets no gradient");
     if (weight_grad) run(kWeightGradient, data.channels_last(in[0], type), weight_grad, heads);
     if (data_grad)
       data.fill(data_grad, type, [&](Values to) { run(kDataGradient, to, in[1], heads); });
@@ -87,15 +90,17 @@ struct Op : Operator {
 
   void run(ConvolutionPass pass, Values x, Values weight, Values y, float* bias = nullptr) const {
     if (!is_transposed)
-      return convolve({data, result, window, groups, type}, pass, {x, weight, y, bias});
+      return convolve({data, result, window, groups, type, weight_is_channels_last}, pass,
+                      {x, weight, y, bias});
     pass = pass == kForward ? kDataGradient : pass == kDataGradient ? kForward : pass;
-    convolve({result, data, window, groups, type}, pass, {y, weight, x, nullptr});
+    convolve({result, data, window, groups, type, weight_is_channels_last}, pass,
+             {y, weight, x, nullptr});
   }
 
   Window window;
   const Shape adjust;
   const int64_t groups;
-  const bool is_transposed, takes_channels_last, gives_channels_last;
+  const bool is_transposed, takes_channels_last, gives_channels_last, weight_is_channels_last;
   const Clipping clipping;
   const int type;
   Images data, result;

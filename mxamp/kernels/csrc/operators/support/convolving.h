@@ -4,7 +4,8 @@ struct Convolution {
   Images data, result;
   Window window;
   int64_t groups;
-  int type;  // of both batches of images
+  int type;                      // of both batches of images
+  bool weight_is_channels_last;  // only in inference, which then need not move it in each call
 
   int64_t taps() const { return product_of(window.kernel); }
   int64_t weights() const { return result.channels * data.channels / groups * taps(); }
@@ -24,6 +25,7 @@ ConvolutionForm form_of(const Convolution& c, ConvolutionPass pass, const Convol
   }
   f.operand_type = c.type, f.weight_type = o.weight.dtype, f.pass = pass,
   f.has_bias = o.bias != nullptr;
+  f.weight_is_channels_last = c.weight_is_channels_last;
   f.threads = threads_for(c.result.size() + c.result.count * c.result.area() * c.weights() / 32);
   return f;
 }
@@ -49,26 +51,35 @@ void convolve_directly(const Convolution& c, ConvolutionPass pass, const Convolu
   copy(wide[pass], given[pass], sizes[pass]);
 }
 
-// For one position of the result, calls `visit(a tap, the position of the data under it or -1)`.
+// For one position of the result, calls `visit(a tap, the position of the data under it, a count)`
+// for each run of taps that lie on neighbours in the data. Taps in the padding are passed over.
 template <class Visit>
-MXAMP_INLINE void each_tap(const Convolution& c, int64_t position, const Visit& visit) {
+MXAMP_INLINE void each_line(const Convolution& c, int64_t position, const Visit& visit) {
   const Window& w = c.window;
   const Shape& extents = c.data.extents;
   int64_t start[3];
   for (int i = 2; i >= 0; position /= c.result.extents[i--]) {
     start[i] = position % c.result.extents[i] * w.stride[i] - w.pad[i];
   }
-  for (int64_t i = 0, tap = 0; i < w.kernel[0]; ++i) {
-    for (int64_t j = 0; j < w.kernel[1]; ++j) {
-      for (int64_t k = 0; k < w.kernel[2]; ++k) {
-        const int64_t z = start[0] + i * w.dilate[0], y = start[1] + j * w.dilate[1],
-                      x = start[2] + k * w.dilate[2];
-        const bool is_inside =
-            std::min({z, y, x}) >= 0 && z < extents[0] && y < extents[1] && x < extents[2];
-        visit(tap++, is_inside ? (z * extents[1] + y) * extents[2] + x : -1);
+  const int64_t length = w.dilate[2] == 1 ? w.kernel[2] : 1;
+  for (int64_t i = 0, z = start[0]; i < w.kernel[0]; ++i, z += w.dilate[0]) {
+    for (int64_t j = 0, y = start[1]; j < w.kernel[1]; ++j, y += w.dilate[1]) {
+      if (z < 0 || z >= extents[0] || y < 0 || y >= extents[1]) continue;
+      for (int64_t k = 0, x = start[2]; k < w.kernel[2]; k += length, x += w.dilate[2]) {
+        const int64_t begin = std::max<int64_t>(x, 0), end = std::min(x + length, extents[2]);
+        const int64_t tap = (i * w.kernel[1] + j) * w.kernel[2] + k + begin - x;
+        if (begin < end) visit(tap, (z * extents[1] + y) * extents[2] + begin, end - begin);
       }
     }
   }
+}
+
+// The same, for one tap at a time.
+template <class Visit>
+MXAMP_INLINE void each_tap(const Convolution& c, int64_t position, const Visit& visit) {
+  each_line(c, position, [&](int64_t tap, int64_t at, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) visit(tap + i, at + i);
+  });
 }
 
 // A matrix whose rows are the windows of `count` positions, which are counted through all images.
@@ -78,20 +89,14 @@ Buffer windows_of(const Convolution& c, Values images, int64_t first, int64_t co
   const Buffer rows(count * width, c.type);
   in_parallel(count, width, [&](int64_t row, int64_t end) {
     for (; row < end; ++row) {
-      const Values from = images + (first + row) / area * image;
-      // Neighbours are copied together, which counts where the channels are few.
-      Values to = rows + row * width;
-      int64_t start = -1, length = 0;
-      const auto flush = [&] {
-        start < 0 ? fill_zeros(to, length * channels)
-                  : copy_run(from + start * channels, to, length * channels);
-        to = to + length * channels;
-      };
-      each_tap(c, (first + row) % area, [&](int64_t, int64_t at) {
-        if (at != (start < 0 ? -1 : start + length)) flush(), start = at, length = 0;
-        ++length;
+      const Values from = images + (first + row) / area * image, to = rows + row * width;
+      int64_t filled = 0;
+      each_line(c, (first + row) % area, [&](int64_t tap, int64_t at, int64_t n) {
+        if (tap > filled) fill_zeros(to + filled * channels, (tap - filled) * channels);
+        copy_run(from + at * channels, to + tap * channels, n * channels);
+        filled = tap + n;
       });
-      flush();
+      if (width > filled * channels) fill_zeros(to + filled * channels, width - filled * channels);
     }
   });
   return rows;
@@ -114,8 +119,8 @@ void add_windows(const Convolution& c, Values heads, Values weight, Values to, i
         for (int64_t row = number * count; row < end * count; ++row) {
           float *sum = sums.floats() + row / count * image,
                 *window = windows.floats() + row * width;
-          each_tap(c, start + row % count, [&](int64_t tap, int64_t at) {
-            if (at >= 0) add_to(sum + at * channels, window + tap * channels, channels);
+          each_line(c, start + row % count, [&](int64_t tap, int64_t at, int64_t taps) {
+            add_to(sum + at * channels, window + tap * channels, taps * channels);
           });
         }
       });
@@ -138,7 +143,7 @@ void convolve_by_products(const Convolution& c, ConvolutionPass pass,
   if (pass == kWeightGradient) {
     const bool is_in_place = taps == 1 && o.weight.dtype == kFloat32;
     weight = is_in_place ? converted(o.weight, c.weights(), kFloat32) : Buffer(c.weights());
-  } else if (taps == 1) {
+  } else if (taps == 1 || c.weight_is_channels_last) {
     weight = converted(o.weight, c.weights(), c.type);
   } else {
     transpose_each(o.weight, weight = Buffer(c.weights(), c.type), filters, channels, taps);
@@ -183,7 +188,7 @@ void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const Convol
             const Item *head = y + row * channels, *first = x + row / area * image;
             each_tap(c, row % area, [&](int64_t tap, int64_t at) {
               float* sum = all + tap * channels;
-              MXAMP_EACH(i, at < 0 ? 0 : channels)
+              MXAMP_EACH(i, channels)
               sum[i] += value(head[i]) * value(first[at * channels + i]);
             });
           }
@@ -200,7 +205,7 @@ void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const Convol
         o.bias ? copy_run(o.bias, sums, channels) : fill_zeros(sums, channels);
         each_tap(c, row % area, [&](int64_t tap, int64_t at) {
           const float* weight = by_tap.floats() + tap * channels;
-          MXAMP_EACH(i, at < 0 ? 0 : channels)
+          MXAMP_EACH(i, channels)
           sum[i] += weight[i] * value(first[at * channels + i]);
         });
         (o.y + row * channels).write(sum, channels);
@@ -214,7 +219,7 @@ void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const Convol
         const Item* head = y + (number * area + position) * channels;
         each_tap(c, position, [&](int64_t tap, int64_t at) {
           float *sum = sums.floats(), *weight = by_tap.floats() + tap * channels;
-          MXAMP_EACH(i, at < 0 ? 0 : channels) sum[at * channels + i] += weight[i] * value(head[i]);
+          MXAMP_EACH(i, channels) sum[at * channels + i] += weight[i] * value(head[i]);
         });
       }
       (o.x + number * image).write(sums.floats(), image);
@@ -263,7 +268,8 @@ void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOpera
   }
   // The direct kernels fill AMX's tiles from one line of a map, which is slow where that is short.
   const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;
-  const bool is_narrow = c.groups == 1 && c.data.channels >= 32 && c.result.extents[2] <= narrow;
+  const int64_t line = c.data.channels * c.window.kernel[2];
+  const bool is_narrow = c.groups == 1 && line >= 32 && c.result.extents[2] <= narrow;
   if (is_ordinary(c) && !is_narrow) return convolve_directly(c, pass, o);
   (c.groups == 1 ? convolve_by_products : convolve_by_groups)(c, pass, o);
 }
