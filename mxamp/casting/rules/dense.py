@@ -30,6 +30,8 @@ _MIN_ROWS = 16
 # fresh pages from the system, which take more rows to pay for.
 _HUGE_WEIGHT, _MIN_ROWS_IF_HUGE = 2**23, 256
 _MANY_ROWS = 128
+# So many multiplications pay for leaving MXNet's float32 kernel.
+_MIN_WORK_TO_CAST = 2**24
 _FEW_ROWS = "casting its weight would take longer than so few rows gain"
 
 
@@ -43,7 +45,8 @@ def _fully_connected(site: Site) -> Lowering | None:
     is_huge = site.call.training and math.prod(weight) > _HUGE_WEIGHT
     if rows < (_MIN_ROWS_IF_HUGE if is_huge else _MIN_ROWS) and not has_low_weight:
         return site.faster_in_float32(work, _FEW_ROWS, LARGER_BATCH)
-    if work < NEGLIGIBLE_WORK and not (site.backend.rounds or has_low_weight):
+    least = NEGLIGIBLE_WORK if site.reads_bfloat16 else _MIN_WORK_TO_CAST
+    if work < least and not (site.backend.rounds or has_low_weight):
         return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
     if site.call.may_need_second_derivative and not has_low_weight:
         reason = "inputs have gradients, and a gradient penalty could not pass through bfloat16"
