@@ -62,7 +62,7 @@ def test_a_small_model_is_left_alone_and_not_rounded(hybrid, bfloat16_mode):
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_the_choice_goes_by_the_shapes_and_not_by_what_ran_before(hybrid, monkeypatch):
     monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
-    net = nn.Dense(256, in_units=256)
+    net = nn.Dense(2048, in_units=256)
     net.initialize()
     net.hybridize(hybrid)
     for rows in (4, 32, 31, 4, 64, 32, 31):

@@ -145,7 +145,7 @@ def test_tracing_takes_no_names_and_keeps_no_block_alive():
 @pytest.mark.parametrize("is_computed", [False, True])
 def test_a_gradient_penalty_passes_through_dense_layers_that_would_gain(is_computed, monkeypatch):
     monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
-    net = chain(nn.Dense(256), nn.HybridLambda("sigmoid"), nn.Dense(1))
+    net = chain(nn.Dense(1024), nn.HybridLambda("sigmoid"), nn.Dense(1))
     x = nd.random.normal(shape=(64, 256))
     net.initialize(mx.init.Xavier())
 
