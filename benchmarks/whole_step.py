@@ -92,6 +92,10 @@ class GluonStep:
     def prepare(self) -> None:
         os.environ.pop("MXAMP_KERNELS", None)
         mxamp.init(self.workload.dtype) if self.contender == "mxamp" else mxamp.deinit()
+        if self.workload.hybridize is None and self.losses:
+            # Another contender's `deinit` has dropped the traces, which a real loop makes once.
+            with autograd.record() if self.workload.training else autograd.pause():
+                self.net(self.x).wait_to_read()
         mx.random.seed(len(self.losses))  # the same dropout for all
 
     def step(self) -> None:
