@@ -7,6 +7,7 @@ SOURCES = pyproject.toml setup.py $(shell find mxamp/kernels/csrc -type f)
 
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 TESTS = not horovod and not ecosystem
+ENCODER_TEST = tests/ecosystem/test_pretrained_encoder.py
 
 .PHONY: demo test test-all test-old-numpy test-horovod test-ecosystem lint docs bench clean
 .PRECIOUS: %/bin/python
@@ -42,8 +43,10 @@ bench: .venv-bench/installed
 test-horovod: .venv-horovod/installed
 	.venv-horovod/bin/python -m pytest -m horovod tests/training/test_distributed.py
 
-test-ecosystem: .venv-ecosystem/installed
-	.venv-ecosystem/bin/python -m pytest -m ecosystem tests/ecosystem
+# GluonCV refuses to be imported beside PyTorch 2, so the test that needs PyTorch runs elsewhere.
+test-ecosystem: .venv-ecosystem/installed .venv-bench/transformers.installed
+	.venv-ecosystem/bin/python -m pytest -m ecosystem tests/ecosystem --ignore $(ENCODER_TEST)
+	.venv-bench/bin/python -m pytest -m ecosystem $(ENCODER_TEST)
 
 clean:
 	rm -rf .venv .venv-ecosystem .venv-bench .venv-horovod build dist out *.egg-info mxamp/kernels/*.so
@@ -58,6 +61,10 @@ clean:
 
 .venv-bench/installed: $(SOURCES) | .venv-bench/bin/python
 	.venv-bench/bin/pip install --quiet --editable . $(TORCH)
+	@touch $@
+
+.venv-bench/transformers.installed: .venv-bench/installed
+	.venv-bench/bin/pip install --quiet 'numpy<2' transformers pytest pytest-timeout
 	@touch $@
 
 .venv-ecosystem/installed: $(SOURCES) $(wildcard tests/ecosystem/*.txt) | .venv-ecosystem/bin/python
