@@ -17,6 +17,8 @@ from mxamp.casting.scope import Operation
 from mxamp.diagnosis.draws import Draws
 from mxamp.numerics.ranges import Range
 
+import numpy
+
 
 class Event(NamedTuple):
     """An operator gave a value that is not finite."""
@@ -25,6 +27,7 @@ class Event(NamedTuple):
     layer: str
     op: str
     from_finite_inputs: bool
+    gives_nan: bool = False
 
 
 class LayerRanges(NamedTuple):
@@ -68,7 +71,11 @@ class Recorder:
             ranges = self.ranges[operation.layer]
             are_inputs_finite = _add(ranges.inputs, inputs)
             if not _add(ranges.outputs, outputs):
-                self.forward_events.append(event._replace(from_finite_inputs=are_inputs_finite))
+                self.forward_events.append(
+                    event._replace(
+                        from_finite_inputs=are_inputs_finite, gives_nan=_has_nan(outputs)
+                    )
+                )
         return outputs
 
     def _watched(self, array: NDArray, event: Event, is_low: bool) -> NDArray:
@@ -122,8 +129,17 @@ def _kept(array: NDArray) -> NDArray:
 def _add(total: Range, arrays: Iterable[NDArray]) -> bool:
     """Returns whether they are finite."""
     before = total.non_finite
-    with mx.autograd.pause():
-        for array in arrays:
-            if "float" in dtype_of(array) and (values := stored_values(array)).size:
-                total.add(at_least_float32(values).asnumpy())
+    for array in arrays:
+        total.add(_floats(array))
     return total.non_finite == before
+
+
+def _has_nan(arrays: Iterable[NDArray]) -> bool:
+    return any(numpy.isnan(_floats(array)).any() for array in arrays)
+
+
+def _floats(array: NDArray) -> numpy.ndarray:
+    with mx.autograd.pause():
+        if "float" in dtype_of(array) and (values := stored_values(array)).size:
+            return numpy.asarray(at_least_float32(values).asnumpy())
+    return numpy.empty(0, FLOAT32)

@@ -65,9 +65,10 @@ def _explain(subject: Subject, first: Run, low: Recorder, found: Diagnosis) -> l
     found["float32_fails"] = not reference.is_finite
     is_loss_bad = not (first if reference.is_finite else reference).is_loss_finite
     # oneDNN's ReLU turns NaN into zero, so a finite loss does not clear the forward pass.
-    is_forward = is_loss_bad or (
-        reference.is_finite and bool(_unusual(low.forward_events, wide.forward_events))
-    )
+    if reference.is_finite:
+        is_forward = is_loss_bad or bool(_unusual(low.forward_events, wide.forward_events))
+    else:
+        is_forward = is_loss_bad or any(event.gives_nan for event in wide.forward_events)
     if reference.is_finite and not is_forward:
         subject.run(low := Recorder(subject.dtype, True, True), (), subject.scale)
     event = _first_event(low if reference.is_finite else wide, wide, is_forward)

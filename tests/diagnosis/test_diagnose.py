@@ -186,6 +186,18 @@ def test_repair_skips_a_batch_that_fails_in_float32_too():
     assert net(nd.array([[1e5]])).asscalar() == np.inf
 
 
+def test_a_nan_in_the_data_is_found_though_a_relu_hides_it_from_the_loss():
+    net = nn.HybridSequential()
+    net.add(nn.Conv2D(16, 3, prefix="first_"), nn.BatchNorm(), nn.Activation("relu"))
+    net.initialize()
+    x = nd.random.normal(shape=(2, 16, 6, 6))
+    net(x).wait_to_read()
+    x[0, 0, 0, 0] = np.nan
+    mxamp.init()
+    found = mxamp.diagnose(gluon.Trainer(net.collect_params(), "sgd"), lambda: net(x).mean())
+    assert (found["phase"], found["layer"]) == ("forward", "first_fwd") and found["float32_fails"]
+
+
 def test_a_graph_with_a_mask_made_from_its_activations_can_be_run_stepwise():
     net = nn.HybridSequential()
     net.add(chain([300, 300], True)[0], nn.HybridLambda(lambda F, x: x * ((x + 1) * 2 + 1 > 0)))
