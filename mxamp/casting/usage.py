@@ -10,6 +10,7 @@ from mxamp.casting.decisions import Form, Layer
 
 _MAX_LAYERS = 5000  # a script that makes a block in each step makes new names without end
 _MAX_WAITING = 256
+_TRIFLE = 0.005  # a share that would print as 0%
 
 
 class Obstacle(NamedTuple):
@@ -68,12 +69,13 @@ class Usage:
         return low / (self.total or 1)
 
     def obstacles(self) -> list[Obstacle]:
-        """What the rules gave as the reasons for float32, the largest first."""
+        """The rules' reasons for float32, the largest first. Trifles are left out."""
         found: Counter[tuple[str, str]] = Counter()
         for (dtype, reason, advice, _), work in self._work.items():
             if dtype == "float32":
                 found[f"float32, because {reason}", advice] += work
-        return [Obstacle(work / self.total, *kind) for kind, work in found.most_common()]
+        obstacles = (Obstacle(work / self.total, *kind) for kind, work in found.most_common())
+        return [each for each in obstacles if each.share > _TRIFLE]
 
     def not_hybridized(self) -> Obstacle | None:
         found: Counter[Form] = Counter()
@@ -82,5 +84,5 @@ class Usage:
         if not (work := found[Form.SINGLE] + found[Form.TRACED]):
             return None
         traced = ", though mxamp ran Gluon's own layers as graphs" if found[Form.TRACED] else ""
-        advice = "call hybridize(), so that mxamp can join layers and spare any casts between them"
+        advice = "call hybridize(), so that mxamp can join layers and cast less often"
         return Obstacle(work / self.total, f"not hybridized{traced}", advice)
