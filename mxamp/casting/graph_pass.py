@@ -173,7 +173,9 @@ class CastPass:
             graph, lambda x: x.op in table.NORMALIZING, lambda x: x.op in table.BEFORE_NORMALIZING
         )
         self._feeding_images = before(
-            graph, lambda x: x.op in table.ON_IMAGES, lambda x: table.is_pointwise(x.op, x.attrs)
+            graph,
+            lambda x: x.op in table.ON_IMAGES,
+            lambda x: x.op == "LeakyReLU" or table.is_pointwise(x.op, x.attrs),
         )
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)

@@ -142,6 +142,18 @@ def activation(dice):
     return Case([extents(dice, 3)], functions[name], {"function": name, "scale": -0.3})
 
 
+def prelu(dice):
+    shape = extents(dice, dice.randint(1, 3), (1, 2, 5)) + extents(dice, 1, (1, 7, 300, 1100))
+    axis = int(dice.randint(len(shape)))
+    trailing, first = [1] * (len(shape) - axis - 1), {}
+
+    def function(x, slopes):
+        # The first call fixes each value's side, so that a difference never crosses the kink.
+        return np.where(first.setdefault("sides", x > 0), x, x * slopes.reshape(-1, *trailing))
+
+    return Case([shape, [shape[axis] if dice.randint(4) else 1]], function, {"axis": axis})
+
+
 def add(dice):
     whole = extents(dice, dice.randint(0, 4), (1, 2, 5)) + extents(dice, 1, (1, 7, 1500))
     part = [int(dice.choice([1, extent])) for extent in whole[dice.randint(len(whole)) :]]
@@ -346,7 +358,7 @@ def rnn(dice):
 
 
 MAKERS = [dense, matmul, interleaved, layer_norm, softmax, dropout, activation, add, transpose]
-MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat]
+MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat, prelu]
 
 
 def run(name, inputs, order=(), **settings):

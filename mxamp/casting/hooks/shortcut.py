@@ -78,7 +78,9 @@ def _call_key(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> H
     """None for a call whose lowering depends on more than its shapes."""
     owner = scope.thread.owner
     if op != "FullyConnected":
-        return None if op in REPAIRS else key_of(inputs[:2], op, owner.prefix, str(list(values)))
+        if op in REPAIRS and len(inputs) > 1:  # a repair looks at the weight
+            return None
+        return key_of(inputs[:2], op, owner.prefix, str(list(values)))
     is_plain = owner.block is not None and not has_frozen_parameter(owner.block)
     more = op, owner.prefix, str(list(values)), scope.process.has_input_gradients
     return key_of(inputs[:1], *more) if is_plain else None

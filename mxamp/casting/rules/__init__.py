@@ -23,11 +23,12 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     gpu,
     layer_norm,
     layouts,
+    prelu,
     products,
     recurrent,
 )
 from mxamp.casting.rules.float16_sums import product_with_float16_sums
-from mxamp.casting.rules.registry import REPAIRS, RULES
+from mxamp.casting.rules.registry import GPU_REPAIRS, REPAIRS, RULES
 from mxamp.casting.rules.site import Site, lowered
 
 
@@ -47,8 +48,9 @@ def lower(backend: Backend, policy: Policy, call: Call) -> Lowering:
 
 
 def repaired(backend: Backend, policy: Policy, call: Call, lowering: Lowering) -> Lowering:
-    """`lowering`, clear of the faults that MXNet's CPU kernels have in any dtype."""
-    repair = REPAIRS.get(call.op) if backend.runs_on_cpu and not lowering.is_native else None
+    """`lowering`, clear of the faults that MXNet's kernels have in any dtype."""
+    repairs = REPAIRS if backend.runs_on_cpu else GPU_REPAIRS
+    repair = None if lowering.is_native else repairs.get(call.op)
     return (repair and repair(Site(backend, policy, call), lowering)) or lowering
 
 

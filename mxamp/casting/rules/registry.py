@@ -35,6 +35,7 @@ Pattern = Callable[[Node, Surroundings], Optional[Match]]
 
 RULES: dict[tuple[Platform, str], list[Rule]] = defaultdict(list)
 REPAIRS: dict[str, Repair] = {}
+GPU_REPAIRS: dict[str, Repair] = {}
 PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
 # The operators that a rule may replace even when they are called by themselves on float32.
 FASTER_ALONE: set[str] = set()
@@ -50,8 +51,14 @@ def rule(*ops: str, on: Platform = Platform.CPU, alone: bool = False) -> Callabl
     return enter
 
 
-def repair(op: str) -> Callable[[Repair], Repair]:
-    return lambda function: REPAIRS.setdefault(op, function)
+def repair(op: str, on_gpu_too: bool = False) -> Callable[[Repair], Repair]:
+    def enter(function: Repair) -> Repair:
+        REPAIRS[op] = function
+        if on_gpu_too:
+            GPU_REPAIRS[op] = function
+        return function
+
+    return enter
 
 
 def pattern(*last_ops: str) -> Callable[[Pattern], Pattern]:
