@@ -11,7 +11,8 @@ from mxamp.tools.info import facts
 from models import SMALL_MODELS
 from whole_step import GluonStep, Workload
 
-LARGE = ["mlp", "resnet18", "unet", "bert-layer", "decoder", "lstm", "gru", "bilstm", "cells"]
+LARGE = ["mlp", "resnet18", "unet", "prelu", "bert-layer", "decoder"]
+LARGE += ["lstm", "gru", "bilstm", "cells"]
 WORKLOADS = {
     **{name: Workload(name) for name in [*LARGE, *SMALL_MODELS]},
     **{

@@ -105,6 +105,14 @@ def narrow_convolutions() -> Any:
     return chain(*layers, nn.Dense(10))
 
 
+def with_prelu() -> Any:
+    """The layers of face recognition networks."""
+    stages = ((nn.Conv2D(64, 3, padding=1), nn.BatchNorm(), nn.PReLU()) for _ in range(4))
+    return chain(
+        *(layer for stage in stages for layer in stage), nn.GlobalAvgPool2D(), nn.Dense(10)
+    )
+
+
 def zoo(name: str, batch: int, size: int) -> Model:
     return Model(lambda: vision.get_model(name, classes=10), (batch, 3, size, size))
 
@@ -120,6 +128,7 @@ MODELS = {
     "squeezenet": zoo("squeezenet1.1", 16, 224),
     "mobilenet": zoo("mobilenet1.0", 16, 112),
     "mobilenetv2": zoo("mobilenetv2_1.0", 16, 112),
+    "prelu": Model(with_prelu, (8, 3, 56, 56)),
     "bert-layer": Model(EncoderLayer, (8, 128, 768)),
     "decoder": Model(lambda: EncoderLayer(256, 8, causal_length=512), (4, 512, 256)),
     "lstm": recurrent(gluon.rnn.LSTM, 512, 2, (32, 35, 512)),
