@@ -55,6 +55,16 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def output_and_gradients(net, x):
+    """Under the sum of squares as the loss."""
+    with mx.autograd.record():
+        y = net(x)
+        loss = y.square()
+    loss.backward()
+    grads = {name: values_of(param.grad()) for name, param in net.collect_params().items()}
+    return {"output": values_of(y), **grads}
+
+
 def run_python(*args, env=None, timeout=300, **options):
     return subprocess.run(
         [sys.executable, *map(str, args)],

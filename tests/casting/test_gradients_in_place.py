@@ -7,9 +7,9 @@ import mxamp
 
 import mxnet as mx
 import pytest
-from mxnet import autograd, gluon, nd
+from mxnet import gluon, nd
 from mxnet.gluon import nn
-from support import relative_error, values_of
+from support import output_and_gradients, relative_error
 
 FULL, BY_CHANNEL, VECTOR = (4, 16, 8, 8), (1, 16, 1, 1), (16,)
 # The operators with several inputs whose backward pass may overwrite one of its own.
@@ -39,21 +39,14 @@ class BetweenLayers(gluon.HybridBlock):
         return self.last(self.function(F, self.left(x), self.right(x), w))
 
 
-def gradients(net, x):
-    with autograd.record():
-        loss = net(x).square()
-    loss.backward()
-    return {name: values_of(param.grad()) for name, param in net.collect_params().items()}
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_graph_gives_the_gradients_of_single_calls(name, kernel_set):
     mx.random.seed(1)
     net, x = BetweenLayers(*CASES[name]), nd.random.normal(shape=FULL)
     net.initialize(mx.init.Xavier())
-    expected = gradients(net, x)
+    expected = output_and_gradients(net, x)
     net.hybridize()
     with mxamp.autocast("float16"):
-        found = gradients(net, x)
+        found = output_and_gradients(net, x)
     for key, want in expected.items():
         assert relative_error([found[key]], [want]) < 0.05, key

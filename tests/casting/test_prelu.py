@@ -11,9 +11,9 @@ import mxnet as mx
 import numpy as np
 import pytest
 from model_cases import Function, chain
-from mxnet import autograd, nd, sym
+from mxnet import nd, sym
 from mxnet.gluon import nn
-from support import relative_error, values_of
+from support import output_and_gradients, relative_error
 
 SHAPE, CHANNELS = (4, 32, 12, 12), 32
 
@@ -30,14 +30,6 @@ MODELS = {
 }
 
 
-def results(net, x):
-    with autograd.record():
-        y = net(x)
-        loss = y.square()
-    loss.backward()
-    return [values_of(each) for each in (y, *(p.grad() for p in net.collect_params().values()))]
-
-
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "fastest"])
 @pytest.mark.parametrize("slopes", [1, CHANNELS])
 @pytest.mark.parametrize("name", MODELS)
@@ -46,12 +38,12 @@ def test_a_hybridized_block(name, slopes, dtype, kernel_set, bfloat16_mode):
     net = MODELS[name](nn.PReLU(mx.init.Uniform(0.5), in_channels=slopes))
     net.initialize(mx.init.Xavier())
     x = nd.random.normal(shape=SHAPE)
-    expected = results(net, x)
+    expected = output_and_gradients(net, x)
     net.hybridize()
     with mxamp.autocast(dtype):
-        found = results(net, x)
-    for got, want in zip(found, expected):
-        assert relative_error([got], [want]) < 0.1
+        found = output_and_gradients(net, x)
+    for key, want in expected.items():
+        assert relative_error([found[key]], [want]) < 0.1, key
 
 
 def doubled_prelu():

@@ -5,7 +5,14 @@ from __future__ import annotations
 from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.elementwise import dropout_rate
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
-from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, MIN_VALUES_ALONE, WIDE, Site
+from mxamp.casting.rules.site import (
+    BFLOAT16,
+    FASTER_IN_FLOAT32,
+    MIN_VALUES,
+    MIN_VALUES_ALONE,
+    WIDE,
+    Site,
+)
 from mxamp.graph.ir import Node
 
 
@@ -22,8 +29,8 @@ def _layer_norm(site: Site) -> Lowering | None:
         is_large = site.has_values_for_native(MIN_VALUES_ALONE, 16 * MIN_VALUES_ALONE)
     if rate is None or not (fits and is_large):
         return None
-    reason = "it computes in float32, where mxamp's kernel is faster than MXNet's"
-    return site.native("layer_norm", WIDE, reason, eps=float(site.attrs.get("eps", 1e-5)), p=rate)
+    eps = float(site.attrs.get("eps", 1e-5))
+    return site.native("layer_norm", WIDE, FASTER_IN_FLOAT32, eps=eps, p=rate)
 
 
 @pattern("LayerNorm")

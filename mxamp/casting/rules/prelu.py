@@ -11,7 +11,7 @@ from typing import Any
 
 from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.rules.registry import repair, rule
-from mxamp.casting.rules.site import WIDE, Site
+from mxamp.casting.rules.site import FASTER_IN_FLOAT32, WIDE, Site
 
 
 @rule("LeakyReLU")
@@ -22,8 +22,7 @@ def _prelu(site: Site) -> Lowering | None:
     if len(data) < 2 or tuple(slopes) not in ((1,), (data[1],)):
         return None
     is_last = site.operands[0].is_channels_last
-    reason = "it computes in float32, where mxamp's kernel is faster than MXNet's"
-    lowering = site.native("prelu", WIDE, reason, axis=len(data) - 1 if is_last else 1)
+    lowering = site.native("prelu", WIDE, FASTER_IN_FLOAT32, axis=len(data) - 1 if is_last else 1)
     return lowering._replace(takes_channels_last=(0,) * is_last, is_channels_last=is_last)
 
 

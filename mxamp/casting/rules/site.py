@@ -24,6 +24,7 @@ MIN_VALUES_ALONE = 2**15  # a single call has Python's time to win back too
 NO_BFLOAT16 = "this CPU has no bfloat16 instructions"
 TOO_SMALL = "it is too small to gain"
 SLOWER_WITH_AMX = "MXNet's bfloat16 kernel cannot use AMX, and is slower than float32"
+FASTER_IN_FLOAT32 = "it computes in float32, where mxamp's kernel is faster than MXNet's"
 LARGER_BATCH = "use a larger batch"
 
 
