@@ -64,12 +64,27 @@ def test_a_module(dtype, kernel_set):
     assert (module.get_params()[0]["slope_gamma"].asnumpy() == 0.25 + 2 * 4 * 12 * 12).all()
 
 
+def gradient_of_slopes(graph):
+    executor = graph.to_symbol().simple_bind(mx.cpu(), data=(3, 2), slope_gamma=(2,))
+    executor.forward(True, data=-np.ones((3, 2)), slope_gamma=np.full(2, 0.25))
+    executor.backward(nd.ones((3, 2)))
+    return executor.grad_dict["slope_gamma"].asnumpy().tolist()
+
+
 @pytest.mark.parametrize("is_cast", [False, True])
 def test_the_graph_for_a_gpu_is_repaired_too(is_cast):
     """Memory is planned alike for every device, and this graph is float32, so a CPU can run it."""
     graph = Graph.from_symbol(doubled_prelu())
     graph = cast_graph(graph, Options(Policy(), Backends(Gpu(), None))) if is_cast else graph
-    executor = graph.to_symbol().simple_bind(mx.cpu(), data=(3, 2), slope_gamma=(2,))
-    executor.forward(True, data=-np.ones((3, 2)), slope_gamma=np.full(2, 0.25))
-    executor.backward(nd.ones((3, 2)))
-    assert executor.grad_dict["slope_gamma"].asnumpy().tolist() == [-6 if is_cast else -1.5] * 2
+    assert gradient_of_slopes(graph) == [-6 if is_cast else -1.5] * 2
+
+
+@pytest.mark.parametrize("others", range(9))
+@pytest.mark.parametrize("place", [0, -1])
+def test_the_repair_holds_however_many_other_users_the_data_has(others, place):
+    data = sym.var("data") * 1
+    terms = [data * (2 + i) for i in range(others)]
+    prelu = sym.LeakyReLU(data, sym.var("slope_gamma"), act_type="prelu") * 2
+    total = sym.add_n(*([*terms, prelu] if place else [prelu, *terms]))
+    graph = cast_graph(Graph.from_symbol(total), Options(Policy(), Backends(Gpu(), None)))
+    assert gradient_of_slopes(graph) == [-6, -6]

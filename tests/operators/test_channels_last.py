@@ -132,6 +132,15 @@ def test_a_resnet_keeps_its_channels_last_from_the_first_layer_to_the_last():
     assert all(row["kernel"].startswith("mxamp") and row["dtype"] == "bfloat16" for row in inner)
 
 
+def test_the_channels_stay_last_through_a_prelu():
+    net = chain(convolution(), nn.PReLU(), norm(), convolution())
+    net.initialize()
+    net.hybridize()
+    with mxamp.autocast("bfloat16"), operators_run() as ran, autograd.record():
+        net(nd.ones((6, 5, 14, 12))).wait_to_read()
+    assert ran["_mxamp_prelu"] and ran["_mxamp_batch_norm"] and not ran["_mxamp_transpose"]
+
+
 def test_gradients_of_several_users_are_not_summed_by_mxnet():
     mxamp.init("bfloat16")
     with operators_run() as ran:

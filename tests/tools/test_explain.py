@@ -155,3 +155,13 @@ def test_without_a_scope_it_says_how_to_open_one():
     net = nn.Dense(2, in_units=2)
     net.initialize()
     assert 'autocast("fastest")' in str(mxamp.explain(net, nd.ones((1, 2))))
+
+
+@pytest.mark.parametrize(("units", "is_named"), [(8, True), (256, False)])
+def test_an_obstacle_that_would_print_as_no_share_is_not_named(units, is_named):
+    net = chain(nn.Dense(64, prefix="wide_"), nn.Dense(units), nn.Dense(units * 4))
+    net.initialize()
+    net.hybridize()
+    with mxamp.autocast("float16", exclude="wide_"):
+        advice = mxamp.explain(net, nd.ones((2, 16)))["advice"]
+    assert any("excluded" in line for line in advice) == is_named
