@@ -78,8 +78,17 @@ def load_library(path: str) -> None:
 
 
 def c_function(name: str) -> ctypes.c_void_p:
-    """The address of a function of MXNet's C API."""
-    return ctypes.cast(getattr(_LIB, name), ctypes.c_void_p)
+    """The address of a function of MXNet's C API, whether or not Python's name for it is hooked."""
+    return ctypes.cast(_LIB[name], ctypes.c_void_p)
+
+
+def plain_layout_function() -> ctypes.c_void_p | None:
+    """`NDArray::Chunk::Reorder2Default`, if the build exports it, as the published wheels do.
+
+    It is the one way for a running operation to bring an array out of an MKLDNN layout.
+    """
+    name = "_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv"
+    return c_function(name) if hasattr(_LIB, name) else None
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Callable, NamedTuple
 
@@ -41,10 +42,12 @@ def count_restorer(
     """A function that puts the selected device's update counts back to what they are now."""
     counts, latest = optimizer._index_update_count, optimizer.num_update
     before = {index: counts.get(index, optimizer.begin_num_update) for index in indices}
+    reference = weakref.ref(optimizer)  # which holds the parameters
 
     def restore() -> None:
         counts.update(before)
-        optimizer.num_update = latest
+        if (alive := reference()) is not None:
+            alive.num_update = latest
 
     return restore
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Callable, NamedTuple
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.arrays import Step, run_steps
@@ -30,6 +31,29 @@ class Scan(ABC):
         """Summed in float64; not finite if any value is not."""
 
 
+class Backup(NamedTuple):
+    """Vectors, and one array that holds earlier values of them all, end to end."""
+
+    arrays: Sequence[NDArray]
+    sizes: Sequence[int]
+    values: NDArray
+
+
+class Guard(NamedTuple):
+    """What an update that checks its own gradients needs besides them."""
+
+    losses: Sequence[NDArray]  # one that is not finite skips the update too
+    backups: Sequence[Backup]  # after a skip, each is put back if its vectors are not finite
+
+
+class Guarded(NamedTuple):
+    """An update that takes place only if its gradients and losses are finite, and never waits."""
+
+    actions: Callable[[Hyperparameters], list[Action]]
+    # A flag for each tensor, and then one for the losses. It waits for the update.
+    non_finite: Callable[[], list[bool]]
+
+
 class Update(ABC):
     """A rule applied to a fixed list of tensors."""
 
@@ -40,6 +64,10 @@ class Update(ABC):
     @abstractmethod
     def overflow_suspects(self) -> list[int]:
         """Positions that include each float16 weight that the last step left not finite. Waits."""
+
+    def guarded(self, guard: Guard) -> Guarded | None:
+        """None if these kernels or tensors allow none. Read its flags before asking for another."""
+        return None
 
     def note_masters_changed(self) -> None:  # noqa: B027 (most updates assume nothing about them)
         """Something else may have written to the master weights."""

@@ -10,6 +10,8 @@ import struct
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
+from itertools import accumulate
+from typing import Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import (
@@ -22,12 +24,12 @@ from mxamp._mxnet.arrays import (
     use_plain_layout,
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
-from mxamp._mxnet.operators import c_function, call, load_library
-from mxamp._mxnet.runtime import chosen_threads, default_threads
+from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
+from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
 from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
 from mxamp.errors import AmpError
-from mxamp.kernels.interface import Kernels, Scan, Update
+from mxamp.kernels.interface import Backup, Guard, Guarded, Kernels, Scan, Update
 from mxamp.kernels.operators import NATIVE_PREFIX, Operators, connect
 from mxamp.kernels.portable import PortableKernels
 from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
@@ -35,7 +37,11 @@ from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 import numpy
 
 _ROW_OUT_OF_RANGE = -2
-_SCAN_ENTRY = struct.Struct("3q")
+_SCAN_ENTRY, _BACKUP_ENTRY = struct.Struct("3q"), struct.Struct("4q")
+_C_FUNCTIONS = (
+    *("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"),
+    *("MXShallowCopyNDArray", "MXNDArrayFree"),
+)
 
 
 @cache
@@ -57,9 +63,7 @@ class NativeKernels(Kernels):
         self._path = path
         self._operators_registered, self._registration = False, threading.Lock()
         self.library = ctypes.CDLL(path)
-        self.library.mxamp_connect(
-            *map(c_function, ("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"))
-        )
+        self.library.mxamp_connect(*map(c_function, _C_FUNCTIONS), plain_layout_function())
         self.library.mxamp_instruction_set.restype = ctypes.c_char_p
         self.library.mxamp_describe_rule.restype = ctypes.c_char_p
         self.instruction_set: str = self.library.mxamp_instruction_set().decode()
@@ -159,12 +163,33 @@ class _Update(Update):
         self._sparse = [i for i, tensor in enumerate(tensors) if is_sparse(tensor.grad)]
 
     def actions(self, hyperparameters: Hyperparameters) -> list[Action]:
+        return self._actions(self._queue, hyperparameters)
+
+    def guarded(self, guard: Guard) -> Guarded | None:
+        values = [each.values for each in guard.backups]
+        if self._non_finite is None or any(map(is_on_gpu, [*guard.losses, *values])):
+            return None
+        if any(dtype_of(each) != FLOAT32 for each in values):
+            return None
+        queue = partial(self._queue_guarded, guard, self._non_finite)
+        return Guarded(partial(self._actions, queue), partial(_flags_in, self._non_finite))
+
+    @cached_property
+    def _non_finite(self) -> NDArray | None:
+        """Sparse arrays, and without MXNet's help those in MKLDNN layouts, must be waited for."""
+        if self._sparse or (is_built_with("MKLDNN") and plain_layout_function() is None):
+            return None
+        return empty((len(self._tensors) + 1,), mx.cpu(), "uint8")
+
+    def _actions(
+        self, queue: Callable[[numpy.ndarray], object], hyperparameters: Hyperparameters
+    ) -> list[Action]:
         numbers = numpy.empty((len(self._tensors), len(self._names)), numpy.float32)
         for column, name in enumerate(self._names):
             if name not in hyperparameters:
                 raise AmpError(f"the rule {self._rule.name!r} was given no {name!r}")
             numbers[:, column] = hyperparameters[name]
-        return [partial(self._queue, numbers)] if self._tensors else []
+        return [partial(queue, numbers)] if self._tensors else []
 
     def overflow_suspects(self) -> list[int]:
         return numpy.flatnonzero(self._overflowed.asnumpy()[: len(self._tensors)]).tolist()
@@ -175,11 +200,38 @@ class _Update(Update):
         }
         for i, (values, rows) in parts.items():
             self._table[i] = _update_entry(self._tensors[i], values, rows)
-        tables = self._table.tobytes(), self._states.tobytes(), numbers.tobytes()
-        count, flags = ctypes.c_int64(len(numbers)), self._overflowed.handle
-        queue = partial(self._library.mxamp_update, self._rule.name.encode(), *tables, count, flags)
+        queue = partial(self._library.mxamp_update, *self._arguments(numbers))
         # One line, since an action must return straight from the call that changes something.
         return (status := queue()) and _fail(status)
+
+    def _queue_guarded(self, guard: Guard, non_finite: NDArray, numbers: numpy.ndarray) -> object:
+        losses = [stored_values(loss) for loss in guard.losses]
+        backups = [row for each in guard.backups for row in _backup_table(each)]
+        queue = partial(
+            self._library.mxamp_guarded_update,
+            *self._arguments(numbers),
+            *(b"".join(_scan_table(losses)), ctypes.c_int64(len(losses))),
+            *(b"".join(backups), ctypes.c_int64(len(backups)), non_finite.handle),
+        )
+        return (status := queue()) and _fail(status)
+
+    def _arguments(self, numbers: numpy.ndarray) -> tuple[object, ...]:
+        tables = self._table.tobytes(), self._states.tobytes(), numbers.tobytes()
+        count = ctypes.c_int64(len(numbers))
+        return self._rule.name.encode(), *tables, count, self._overflowed.handle
+
+
+def _backup_table(backup: Backup) -> list[bytes]:
+    """The `BackupEntry` of each vector, which is on the same device as the values."""
+    values, offsets = _address(backup.values), accumulate(backup.sizes, initial=0)
+    return [
+        _BACKUP_ENTRY.pack(array.handle.value, size, values, offset)
+        for array, size, offset in zip(backup.arrays, backup.sizes, offsets)
+    ]
+
+
+def _flags_in(array: NDArray) -> list[bool]:
+    return list(map(bool, array.asnumpy().tolist()))
 
 
 def _fail(status: int) -> object:

@@ -13,7 +13,7 @@ from pathlib import Path
 from mxamp._mxnet import mx
 from mxamp._mxnet.optimizers import next_update
 from mxamp._util.agenda import Action
-from mxamp.kernels.interface import Update
+from mxamp.kernels.interface import Guarded, Update
 from mxamp.kernels.rule import Hyperparameters, Rule
 
 
@@ -35,7 +35,7 @@ class OptimizerRule(Rule):
 
     def actions(
         self,
-        update: Update,
+        update: Update | Guarded,
         optimizer: mx.optimizer.Optimizer,
         indices: Sequence[Hashable],
         gradient_factor: float = 1.0,

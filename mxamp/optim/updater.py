@@ -15,7 +15,7 @@ from mxamp._mxnet.optimizers import count_restorer, select_device
 from mxamp._util.agenda import Action, Agenda
 from mxamp.errors import ModelFileError
 from mxamp.kernels import kernels_for, scan
-from mxamp.kernels.interface import Update
+from mxamp.kernels.interface import Guard, Update
 from mxamp.kernels.rule import Tensor
 from mxamp.optim.fused import FusedOptimizer
 from mxamp.optim.rules import OptimizerRule, rule_of
@@ -47,6 +47,18 @@ class _Plan(NamedTuple):
             fused = list(self.fused.items())
             found.update(fused[position] for position in positions)
         return found
+
+
+class Verdict(NamedTuple):
+    """Of an update that checks its own gradients, and that the optimizer has counted already."""
+
+    non_finite: Callable[[], list[bool]]  # for each gradient, and then for the losses; it waits
+    uncount: Callable[[], None]  # for one that was skipped
+
+
+class GuardedUpdate(NamedTuple):
+    actions: list[Action]
+    verdict: Verdict
 
 
 class MasterUpdater(mx.optimizer.Updater):
@@ -83,6 +95,24 @@ class MasterUpdater(mx.optimizer.Updater):
         """The update of these weights, for an `Agenda`."""
         return [partial(self._updating, tuple(index), grad, weight)] if index else []
 
+    def guarded_update(
+        self,
+        index: Sequence[Index],
+        grad: Sequence[NDArray],
+        weight: Sequence[NDArray],
+        guard: Guard,
+    ) -> GuardedUpdate | None:
+        """Of true gradients. None unless one fused kernel can check and update them all."""
+        ctx, indices = weight[0].context, tuple(index)
+        plan = self._plan_for(ctx, indices, grad, weight)
+        if not (plan and plan.rule and plan.update) or plan.others or plan.has_float16:
+            return None
+        if (guarded := plan.update.guarded(guard)) is None:
+            return None
+        select_device(self.optimizer, ctx)
+        verdict = Verdict(guarded.non_finite, count_restorer(self.optimizer, indices))
+        return GuardedUpdate(plan.rule.actions(guarded, self.optimizer, indices), verdict)
+
     def overflowed(self) -> list[Index]:
         """The indices of float16 weights that an update left not finite, and that still are."""
         found: list[Index] = []
@@ -109,28 +139,41 @@ class MasterUpdater(mx.optimizer.Updater):
             kernels_for(weight.context).adopt_weight(master, dense(weight))
         return master
 
-    def _updating(
-        self, indices: tuple[Index, ...], grads: Sequence[NDArray], weights: Sequence[NDArray]
-    ) -> list[Action]:
-        ctx, arrays = weights[0].context, [*grads, *weights]
+    def _plan_for(
+        self,
+        ctx: Context,
+        indices: tuple[Index, ...],
+        grads: Sequence[NDArray],
+        weights: Sequence[NDArray],
+    ) -> _Plan | None:
+        """None if the weights are on several devices."""
         plan = self._plans.get(ctx)
         is_same_rule = plan and plan.rule and plan.rule.applies_to(self.optimizer)
         rule = plan.rule if plan and is_same_rule else rule_of(self.optimizer)
         if not (
             plan
             and (plan.rule, plan.indices) == (rule, indices)
-            and all(map(operator.is_, plan.arrays, arrays))
+            and all(map(operator.is_, plan.arrays, [*grads, *weights]))
         ):
+            if any(weight.context != ctx for weight in weights):
+                return None
+            plan = self._plans[ctx] = self._make_plan(rule, indices, grads, weights)
+        return plan
+
+    def _updating(
+        self, indices: tuple[Index, ...], grads: Sequence[NDArray], weights: Sequence[NDArray]
+    ) -> list[Action]:
+        ctx = weights[0].context
+        if (plan := self._plan_for(ctx, indices, grads, weights)) is None:
+            # A Module with `group2ctxs` spreads its layers over devices.
             by_device: dict[Context, list[_Item]] = defaultdict(list)
             for item in map(_Item, indices, grads, weights):
                 by_device[item.weight.context].append(item)
-            if len(by_device) > 1:  # a Module with `group2ctxs` spreads its layers over devices
-                return [partial(self._updating, *zip(*items)) for items in by_device.values()]
-            plan = self._plans[ctx] = self._make_plan(rule, indices, grads, weights)
+            return [partial(self._updating, *zip(*items)) for items in by_device.values()]
         select_device(self.optimizer, ctx)
         actions: list[Action] = []
-        if rule is not None and plan.update is not None:
-            actions = rule.actions(
+        if plan.rule is not None and plan.update is not None:
+            actions = plan.rule.actions(
                 plan.update, self.optimizer, list(plan.fused), self.gradient_factor
             )
         size = max(self.optimizer.aggregate_num, 1)

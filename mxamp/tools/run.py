@@ -25,8 +25,8 @@ from mxamp.tools import old_numpy
 from mxamp.tools.monitor import Monitor
 from mxamp.tools.skip_advice import SkipAdvice
 from mxamp.training import advice
+from mxamp.training.step import late
 from mxamp.training.step.outcome import StepResult, skip_cause
-from mxamp.training.step.stepper import Stepper, all_steppers
 from mxamp.training.switch import init
 
 _PACKAGE = "mxnet.contrib.amp"
@@ -91,7 +91,7 @@ def switched_on(
     results: Counter[bool] = Counter()
     latest: dict[str, str] = {}  # lines of the summary
 
-    def tally(_: Stepper, result: StepResult) -> None:
+    def tally(result: StepResult) -> None:
         results[result.applied] += 1
         latest["scale"] = f"final loss scale {result.loss_scale:g}"
         if not result.applied:
@@ -115,10 +115,11 @@ def switched_on(
             if scope_dtype(dtype) != "float16":
                 bfloat16_choice()  # refuses a bad setting before the script starts
             init(dtype, auto=True, exclude=exclude)
-            all_steppers.observers.append(tally)
-            stack.callback(all_steppers.observers.remove, tally)
+            late.results.listeners.append(tally)
+            stack.callback(late.results.listeners.remove, tally)
             stack.callback(_print_summary, scope_dtype(dtype), results, latest, usage, report)
             stack.callback(advise, SkipAdvice(stack))
+            stack.callback(late.results.hear_all)
         yield
 
 

@@ -18,8 +18,8 @@ from mxamp._mxnet.patches.autograd import unrecorded
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.diagnosing import diagnose_parameters
 from mxamp.training.step.block_calls import block_calls, is_for_training
+from mxamp.training.step.late import results
 from mxamp.training.step.outcome import StepResult
-from mxamp.training.step.stepper import Stepper, all_steppers
 
 _log = logging.getLogger("mxamp")
 _STEPS_WATCHED = 50  # after each skip
@@ -39,8 +39,8 @@ class SkipAdvice:
         self._skipped: list[_Call] = []
         block_calls.observers.append(self._keep)
         stack.callback(block_calls.observers.remove, self._keep)
-        all_steppers.observers.append(self._observe)
-        stack.callback(all_steppers.observers.remove, self._observe)
+        results.listeners.append(self._observe)
+        stack.callback(results.listeners.remove, self._observe)
 
     def layers_to_exclude(self) -> list[str]:
         """Empty if skips were rare, or if no layer's precision is their cause."""
@@ -61,7 +61,7 @@ class SkipAdvice:
             with unrecorded():  # copies, since a data iterator may use its arrays again
                 self._calls.append(_Call(block, _copied(arguments)))
 
-    def _observe(self, _: Stepper, result: StepResult) -> None:
+    def _observe(self, result: StepResult) -> None:
         if result.applied:
             self._steps_to_watch = max(self._steps_to_watch - 1, 0)
         else:

@@ -23,7 +23,8 @@ from mxamp.casting.exclusion import Excluded, Exclusion, as_list
 from mxamp.casting.hooks import executors
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Graph
-from mxamp.optim.updater import MasterUpdater
+from mxamp.kernels.interface import Guard
+from mxamp.optim.updater import GuardedUpdate, MasterUpdater
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training import advice, reduction
 from mxamp.training.overrides import tracked_updates
@@ -101,7 +102,7 @@ class _AmpModule(Mixin, _Module):
         self._dtype, self._input_scale = policy.dtype if policy else "float16", 1.0
         self._exclusions, self._target = scope.thread.exclusions, _Target(self)
         self.mxamp_stepper = Stepper(self._target, LossScaler())
-        fit_to_precision(self.loss_scaler, [self._dtype])
+        fit_to_precision(self.mxamp_stepper.scaler, [self._dtype])
         self.recast(exclusion)
         if self.optimizer_initialized:
             module_states.install(self._parts, self._parts.updater.states)
@@ -116,10 +117,11 @@ class _AmpModule(Mixin, _Module):
 
     @property
     def loss_scaler(self) -> LossScaler:
-        return self.mxamp_stepper.scaler
+        return self.mxamp_stepper.show_scaler()
 
     @loss_scaler.setter
     def loss_scaler(self, scaler: LossScaler) -> None:
+        self.mxamp_stepper.show_scaler()
         self.mxamp_stepper.scaler = scaler
 
     @property
@@ -219,10 +221,12 @@ class _AmpModule(Mixin, _Module):
 
     def save_optimizer_states(self, fname: PathLike) -> None:
         """Plain MXNet's file, with one more entry for the scaler and the master weights."""
-        module_states.save(self._parts, self.loss_scaler, fname)
+        self.mxamp_stepper.catch_up()
+        module_states.save(self._parts, self.mxamp_stepper.scaler, fname)
 
     def load_optimizer_states(self, fname: PathLike) -> None:
-        module_states.load(self._parts, self.loss_scaler, fname)
+        self.mxamp_stepper.catch_up()
+        module_states.load(self._parts, self.mxamp_stepper.scaler, fname)
 
     def _is_loss_output(self) -> list[bool]:
         module = self._parts.current
@@ -336,8 +340,7 @@ class _Target:
         parts = ModuleParts(module)
         parts.updater.gradient_factor = factor
         parts.note_updated()
-        stock = mx.mod.Module if parts.current is module else mx.mod.BucketingModule
-        if overrides(module, stock, "update"):
+        if self._has_own_update():
             return tracked_updates([parts.updater], partial(original_class(module).update, module))
         devices = len(gradients.arrays)
         # MXNet numbers a Module's optimizer states by parameter, then by device.
@@ -345,6 +348,21 @@ class _Target:
             partial(parts.updater.actions, [i * devices + device for i in gradients.indices], *pair)
             for device, pair in enumerate(zip(gradients.arrays, gradients.weights))
         ]
+
+    def guarded_update(self, guard: Guard) -> GuardedUpdate | None:
+        parts, gradients = ModuleParts(self._module), self.gradients()
+        if len(gradients.arrays) != 1 or self._has_own_update():
+            return None
+        parts.note_updated()
+        updater: MasterUpdater = parts.updater
+        return updater.guarded_update(
+            gradients.indices, gradients.arrays[0], gradients.weights[0], guard
+        )
+
+    def _has_own_update(self) -> bool:
+        module = self._module
+        stock = mx.mod.Module if ModuleParts(module).current is module else mx.mod.BucketingModule
+        return overrides(module, stock, "update")
 
     def overflowed_weights(self) -> list[int]:
         gradients, updater = self.gradients(), ModuleParts(self._module).updater

@@ -26,7 +26,8 @@ from mxamp._util.mixins import Mixin, original_class, overrides
 from mxamp._util.signals import signals_deferred
 from mxamp.errors import AmpError
 from mxamp.kernels.fresh_flags import fresh_flags
-from mxamp.optim.updater import MasterUpdater
+from mxamp.kernels.interface import Guard
+from mxamp.optim.updater import GuardedUpdate, MasterUpdater
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training import advice, reduction
 from mxamp.training.overrides import tracked_updates, unrepeatable
@@ -54,14 +55,26 @@ class AmpTrainer(Mixin, _Trainer):
 
     @property
     def loss_scaler(self) -> LossScaler:
-        return self.mxamp_stepper.scaler
+        return self.mxamp_stepper.show_scaler()
 
     @loss_scaler.setter
     def loss_scaler(self, scaler: LossScaler) -> None:
+        self.mxamp_stepper.show_scaler()
         self.mxamp_stepper.scaler, self.mxamp_stepper.scaler_is_default = scaler, False
 
+    @property
+    def optimizer(self) -> mx.optimizer.Optimizer:
+        self.mxamp_stepper.catch_up()
+        return super().optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        if self._optimizer.lr_scheduler is not None:  # which reads the count of updates
+            self.mxamp_stepper.catch_up()
+        return super().learning_rate
+
     def step(self, *args: Any, **kwargs: Any) -> StepResult:
-        """Reduce, check, and then update or skip. Waits for the gradients."""
+        """Reduce, check, and then update or skip."""
         with signals_deferred():
             returned = super().step(*args, **kwargs)
         return self._result(returned)
@@ -100,6 +113,7 @@ class AmpTrainer(Mixin, _Trainer):
 
     def __getstate__(self) -> dict[str, Any]:
         state, stepper = dict(vars(self)), self.mxamp_stepper
+        stepper.catch_up()
         del state["mxamp_stepper"], state["_target"]
         scales = [each.scale for each in stepper.gradients().all if each.is_current]
         return {
@@ -287,6 +301,14 @@ class _Target:
             )
             for updater, grads, weights in zip(updaters, gradients.arrays, gradients.weights)
         ]
+
+    def guarded_update(self, guard: Guard) -> GuardedUpdate | None:
+        gradients, updaters = self.gradients(), self._updaters()
+        if len(updaters) != 1 or len(gradients.arrays) != 1 or self._override("_update"):
+            return None
+        return updaters[0].guarded_update(
+            gradients.indices, gradients.arrays[0], gradients.weights[0], guard
+        )
 
     def overflowed_weights(self) -> list[int]:
         found = {index for updater in self._updaters() for index in updater.overflowed()}

@@ -19,6 +19,9 @@ struct {
               int priority, const char* name);
   int (*wait_to_read)(Handle);
   int (*get_data)(Handle, void**);
+  int (*copy_handle)(Handle, Handle*);
+  int (*free_handle)(Handle);
+  void (*use_plain_layout)(void* storage);  // null in a build without MKLDNN
 } mxnet;
 
 const int32_t kCpu[2] = {1, 0};  // mxnet::Context{kCPU, 0}
@@ -30,8 +33,12 @@ const int64_t kBlocksScannedByCaller = 8, kBlocksUpdatedByCaller = 1;
 // Rows of the int64 tables that native.py builds.
 struct ScanEntry { int64_t array, dtype, size; };
 struct UpdateEntry { int64_t grad, rows, weight, master, dtype, size, width, height; };
+struct BackupEntry { int64_t array, size, values, offset; };  // an offset of 0 begins a group
 
 Handle handle(int64_t address) { return reinterpret_cast<Handle>(address); }
+int64_t address(Handle array) { return reinterpret_cast<int64_t>(array); }
+// An NDArray begins with the pointer to its storage.
+void* storage_of(Handle array) { return *static_cast<void**>(array); }
 
 struct Access {
   std::vector<Handle> reads, writes;
@@ -40,8 +47,7 @@ struct Access {
   // twice waits for itself for ever. So this keeps one array of each storage, written if any is.
   void merge_views() {
     std::unordered_set<const void*> seen;
-    // An NDArray begins with the pointer to its storage.
-    const auto is_repeat = [&](Handle h) { return !seen.insert(*static_cast<void**>(h)).second; };
+    const auto is_repeat = [&](Handle h) { return !seen.insert(storage_of(h)).second; };
     for (std::vector<Handle>* list : {&writes, &reads}) {
       list->erase(std::remove_if(list->begin(), list->end(), is_repeat), list->end());
     }
@@ -70,9 +76,9 @@ struct Access {
 // MXNDArrayGetData also brings an array out of an MKLDNN layout.
 template <typename T>
 bool locate(int64_t array, T** data) {
-  void* address = nullptr;
-  if (array != 0 && mxnet.get_data(handle(array), &address) != 0) return false;
-  *data = static_cast<T*>(address);
+  void* start = nullptr;
+  if (array != 0 && mxnet.get_data(handle(array), &start) != 0) return false;
+  *data = static_cast<T*>(start);
   return true;
 }
 
@@ -113,6 +119,17 @@ struct Scan {
   std::vector<const char*> data;
   Partition partition;
 
+  // Earlier work on the arrays must be done.
+  bool locate_arrays(int64_t n) {
+    data.resize(n);
+    for (int64_t i = 0; i < n; ++i) {
+      if (entries[i].size > 0 && !locate(entries[i].array, &data[i])) return false;
+      partition.add(entries[i].size);
+    }
+    if (partition.blocks() <= kBlocksScannedByCaller) partition.use_one_thread();
+    return true;
+  }
+
   void run() {
     std::vector<double> sums(partition.blocks());
     partition.each([&](int64_t block, size_t t, int64_t offset, int64_t n) {
@@ -145,6 +162,32 @@ struct Update {
   Partition partition;
 
   float* numbers(size_t t) { return &hyperparameters[t * rule->n_hyperparameters]; }
+
+  // Earlier work on the arrays must be done.
+  Status locate_arrays(const UpdateEntry* entries, const int64_t* state_arrays, int64_t n,
+                       int64_t overflow_flags) {
+    states.resize(n * rule->n_states);
+    tensors.resize(n);
+    if (!locate(overflow_flags, &overflowed)) return kMxnetError;
+    for (int64_t i = 0; i < n; ++i) {
+      const UpdateEntry& e = entries[i];
+      partition.add(e.size);
+      if (e.size == 0) continue;
+      Tensor& t = tensors[i] = {{}, nullptr, e.width, int(e.dtype)};
+      if (!(locate(e.grad, &t.arrays.grad) && locate(e.rows, &t.rows) &&
+            locate(e.weight, &t.arrays.weight) && locate(e.master, &t.arrays.master))) {
+        return kMxnetError;
+      }
+      t.arrays.states = states.data() + i * rule->n_states;
+      for (int64_t s = i * rule->n_states; s < (i + 1) * rule->n_states; ++s) {
+        if (!locate(state_arrays[s], &states[s])) return kMxnetError;
+      }
+      for (int64_t r = 0; t.rows != nullptr && r < e.size / e.width; ++r) {
+        if (t.rows[r] < 0 || t.rows[r] >= e.height) return kRowOutOfRange;
+      }
+    }
+    return kOk;
+  }
 
   // Calls visit(block, tensor, run, count) for every contiguous run, in parallel.
   template <typename Visit>
@@ -193,15 +236,121 @@ struct Update {
   }
 };
 
+// The arrays of an operation that locates them only when it runs. By then Python may have freed its
+// handles, so these are copies. All count as written, since their layout may have to be changed.
+class HeldArrays {
+ public:
+  HeldArrays() = default;
+  HeldArrays(const HeldArrays&) = delete;
+  ~HeldArrays() { std::for_each(copies_.begin(), copies_.end(), mxnet.free_handle); }
+
+  int64_t hold(int64_t array) {
+    Handle copy = nullptr;
+    if (array != 0) has_failed_ |= mxnet.copy_handle(handle(array), &copy) != 0;
+    if (copy != nullptr) copies_.push_back(copy);
+    return address(copy);
+  }
+  bool has_failed() const { return has_failed_; }
+
+  Access access() const {
+    Access all{{}, copies_};
+    all.merge_views();
+    return all;
+  }
+
+  // Without this, `locate` would queue the change behind the running operation, and wait for ever.
+  void use_plain_layout() const {
+    if (mxnet.use_plain_layout == nullptr) return;
+    for (Handle array : copies_) mxnet.use_plain_layout(storage_of(array));
+  }
+
+ private:
+  std::vector<Handle> copies_;
+  bool has_failed_ = false;
+};
+
+// A flag for each entry. One that cannot be read counts as not finite.
+std::vector<uint8_t> flags_of(const std::vector<ScanEntry>& entries) {
+  std::vector<uint8_t> flags(entries.size());
+  Scan scan{entries.data(), flags.data(), nullptr};
+  if (!scan.locate_arrays(entries.size())) return std::vector<uint8_t>(entries.size(), 1);
+  scan.run();
+  return flags;
+}
+
+bool any(const std::vector<uint8_t>& flags) { return std::count(flags.begin(), flags.end(), 1); }
+
+struct LossCheck {
+  HeldArrays arrays;
+  std::vector<ScanEntry> losses;
+  uint8_t* flag;
+
+  void run() {
+    arrays.use_plain_layout();
+    *flag = any(flags_of(losses));
+  }
+};
+
+struct GuardedUpdate {
+  HeldArrays arrays;
+  std::vector<UpdateEntry> entries;
+  std::vector<int64_t> states;
+  std::vector<BackupEntry> backups;
+  int64_t overflowed;
+  uint8_t* non_finite;
+  Update update;
+
+  void run() {
+    arrays.use_plain_layout();
+    const int64_t n = entries.size();
+    if (update.locate_arrays(entries.data(), states.data(), n, overflowed) != kOk) return;
+    std::vector<ScanEntry> gradients;
+    for (const UpdateEntry& e : entries) gradients.push_back({e.grad, e.dtype, e.size});
+    const std::vector<uint8_t> flags = flags_of(gradients);
+    std::copy(flags.begin(), flags.end(), non_finite);
+    if (!any(flags) && !non_finite[n]) return update.run();
+    const auto begins_group = [](const BackupEntry& e) { return e.offset == 0; };
+    for (auto first = backups.cbegin(), end = first; first != backups.cend(); first = end) {
+      end = std::find_if(first + 1, backups.cend(), begins_group);
+      restore_if_spoilt({first, end});
+    }
+  }
+
+  static void restore_if_spoilt(const std::vector<BackupEntry>& group) {
+    std::vector<ScanEntry> present;
+    for (const BackupEntry& e : group) present.push_back({e.array, kFloat32, e.size});
+    if (!any(flags_of(present))) return;
+    for (const BackupEntry& e : group) {
+      float *array, *values;
+      if (locate(e.array, &array) && locate(e.values, &values)) {
+        std::copy_n(values + e.offset, e.size, array);
+      }
+    }
+  }
+};
+
 template <typename Job>
 void run_job(void*, void* job) { static_cast<Job*>(job)->run(); }
 
+template <typename Job>
+void release_job(void* job) { delete static_cast<Job*>(job); }
+
+template <typename Job>
+bool queue(std::unique_ptr<Job> job, const char* name, bool is_short) {
+  Access access = job->arrays.access();
+  return access.push(run_job<Job>, job.release(), release_job<Job>, name, is_short);
+}
+
 }  // namespace
 
-MXAMP_EXPORT void mxamp_connect(void* push, void* wait_to_read, void* get_data) {
+MXAMP_EXPORT void mxamp_connect(void* push, void* wait_to_read, void* get_data, void* copy_handle,
+                                void* free_handle, void* use_plain_layout) {
   mxnet.push = reinterpret_cast<decltype(mxnet.push)>(push);
   mxnet.wait_to_read = reinterpret_cast<decltype(mxnet.wait_to_read)>(wait_to_read);
   mxnet.get_data = reinterpret_cast<decltype(mxnet.get_data)>(get_data);
+  mxnet.copy_handle = reinterpret_cast<decltype(mxnet.copy_handle)>(copy_handle);
+  mxnet.free_handle = reinterpret_cast<decltype(mxnet.free_handle)>(free_handle);
+  mxnet.use_plain_layout = reinterpret_cast<decltype(mxnet.use_plain_layout)>(use_plain_layout);
 }
 
 // Adds to *sum_of_squares if that is given, else flags the non-finite arrays. Waits for the result.
@@ -214,13 +363,9 @@ MXAMP_EXPORT int mxamp_scan(const ScanEntry* entries, int64_t n, Handle token, u
   for (int64_t i = 0; i < n; ++i) total += entries[i].size;
   const bool is_small = total <= kBlocksScannedByCaller * kBlock;
   if (!(is_small ? access.wait_for_each_read() : access.settle(token))) return kMxnetError;
-  Scan scan{entries, non_finite, sum_of_squares, std::vector<const char*>(n), {}};
-  for (int64_t i = 0; i < n; ++i) {
-    if (entries[i].size > 0 && !locate(entries[i].array, &scan.data[i])) return kMxnetError;
-    scan.partition.add(entries[i].size);
-  }
+  Scan scan{entries, non_finite, sum_of_squares};
+  if (!scan.locate_arrays(n)) return kMxnetError;
   if (is_small) {
-    scan.partition.use_one_thread();
     scan.run();
     return kOk;
   }
@@ -256,28 +401,59 @@ MXAMP_EXPORT int mxamp_update(const char* name, const UpdateEntry* entries, cons
   if (!access.settle(overflowed)) return kMxnetError;
   std::unique_ptr<Update> update(new Update{rule});
   update->hyperparameters.assign(hyperparameters, hyperparameters + n * rule->n_hyperparameters);
-  update->states.resize(n * rule->n_states);
-  update->tensors.resize(n);
-  if (!locate(reinterpret_cast<int64_t>(overflowed), &update->overflowed)) return kMxnetError;
-  for (int64_t i = 0; i < n; ++i) {
-    const UpdateEntry& e = entries[i];
-    update->partition.add(e.size);
-    if (e.size == 0) continue;
-    Update::Tensor& t = update->tensors[i] = {{}, nullptr, e.width, int(e.dtype)};
-    if (!(locate(e.grad, &t.arrays.grad) && locate(e.rows, &t.rows) &&
-          locate(e.weight, &t.arrays.weight) && locate(e.master, &t.arrays.master))) {
-      return kMxnetError;
-    }
-    t.arrays.states = update->states.data() + i * rule->n_states;
-    for (int64_t s = i * rule->n_states; s < (i + 1) * rule->n_states; ++s) {
-      if (!locate(states[s], &update->states[s])) return kMxnetError;
-    }
-    for (int64_t r = 0; t.rows != nullptr && r < e.size / e.width; ++r) {
-      if (t.rows[r] < 0 || t.rows[r] >= e.height) return kRowOutOfRange;
-    }
-  }
-  const auto release = [](void* job) { delete static_cast<Update*>(job); };
+  const Status status = update->locate_arrays(entries, states, n, address(overflowed));
+  if (status != kOk) return status;
   const bool is_short = update->partition.blocks() <= kBlocksUpdatedByCaller;
-  const bool pushed = access.push(run_job<Update>, update.release(), release, "mxamp_update", is_short);
+  const bool pushed = access.push(run_job<Update>, update.release(), release_job<Update>,
+                                  "mxamp_update", is_short);
+  return pushed ? kOk : kMxnetError;
+}
+
+// Queues an update of dense tensors that takes place only if their gradients and the losses are
+// finite, and waits for none of them. `non_finite` gets a byte for each entry, and one for the
+// losses. If an earlier operation fails, so that this one never runs, they are all left at 1.
+MXAMP_EXPORT int mxamp_guarded_update(const char* name, const UpdateEntry* entries,
+                                      const int64_t* states, const float* hyperparameters,
+                                      int64_t n, Handle overflowed, const ScanEntry* losses,
+                                      int64_t n_losses, const BackupEntry* backups,
+                                      int64_t n_backups, Handle non_finite) {
+  const RuleLoops* rule = loops().find_rule(name);
+  if (rule == nullptr) return kUnknownRule;
+  uint8_t* flags;
+  if (mxnet.wait_to_read(non_finite) || !locate(address(non_finite), &flags)) return kMxnetError;
+  std::fill_n(flags, n + 1, 1);
+
+  // The losses have an operation of their own, so that reading one does not wait for the update.
+  auto check = std::make_unique<LossCheck>();
+  int64_t loss_values = 0;
+  check->flag = flags + n;
+  check->arrays.hold(address(non_finite));
+  for (const ScanEntry* e = losses; e != losses + n_losses; ++e) {
+    check->losses.push_back({check->arrays.hold(e->array), e->dtype, e->size});
+    loss_values += e->size;
+  }
+
+  auto job = std::make_unique<GuardedUpdate>();
+  HeldArrays& held = job->arrays;
+  int64_t values = 0;
+  job->update.rule = rule;
+  job->update.hyperparameters.assign(hyperparameters,
+                                     hyperparameters + n * rule->n_hyperparameters);
+  job->non_finite = flags;
+  job->overflowed = held.hold(address(overflowed));
+  held.hold(address(non_finite));
+  for (const UpdateEntry* e = entries; e != entries + n; ++e) {
+    job->entries.push_back(
+        {held.hold(e->grad), 0, held.hold(e->weight), held.hold(e->master), e->dtype, e->size});
+    values += e->size;
+  }
+  for (int64_t s = 0; s < n * rule->n_states; ++s) job->states.push_back(held.hold(states[s]));
+  for (const BackupEntry* e = backups; e != backups + n_backups; ++e) {
+    job->backups.push_back({held.hold(e->array), e->size, held.hold(e->values), e->offset});
+  }
+  if (check->arrays.has_failed() || held.has_failed()) return kMxnetError;
+  const bool pushed =
+      queue(std::move(check), "mxamp_check_losses", loss_values <= kBlock) &&
+      queue(std::move(job), "mxamp_guarded_update", values <= kBlocksUpdatedByCaller * kBlock);
   return pushed ? kOk : kMxnetError;
 }

@@ -25,6 +25,7 @@ from mxamp.training.step.stepper import Stepper
 
 
 def save_states(trainer: Trainer, stepper: Stepper, path: PathLike) -> None:
+    stepper.catch_up()
     parts = TrainerParts(trainer)
     updater = parts.updaters[0] if parts.updaters else MasterUpdater(trainer.optimizer)
     masters = {index: _float32_value(parts, index) for index in updater.masters}
@@ -40,6 +41,7 @@ def save_states(trainer: Trainer, stepper: Stepper, path: PathLike) -> None:
 
 
 def load_states(trainer: Trainer, stepper: Stepper, path: PathLike) -> None:
+    stepper.catch_up()
     content, is_ours = state_file.read(path)
     try:
         if is_ours:

@@ -116,6 +116,7 @@ class Gradients:
         self.all: list[Gradient] = list(chain(*by_device))
         self.arrays = [[gradient.array for gradient in device] for device in by_device]
         self.accumulating = numpy.array([x.gradients[0].accumulates for x in entries], bool)
+        self.has_sums = bool(self.accumulating.any())
         self.every: Mask = numpy.ones(len(entries), bool)
         self._flags, self._shape = flags, (len(by_device), len(entries))
         self._overwritten = {each.recorded_name for each in self.all if not each.accumulates}
@@ -137,7 +138,7 @@ class Gradients:
 
     def holds_sums(self) -> bool:
         """Whether any accumulating gradient is not zero. It waits."""
-        return bool(self.accumulating.any() and self.sum_of_squares(self.accumulating))
+        return bool(self.has_sums and self.sum_of_squares(self.accumulating))
 
     def set_fresh(self, fresh: numpy.ndarray | bool) -> None:
         self._flags.write(self._spread(fresh))

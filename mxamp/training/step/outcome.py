@@ -14,6 +14,7 @@ from mxamp.scaling.schedule import Outcome
 
 _log = logging.getLogger("mxamp")
 _MANY_SKIPS, _WINDOW = 10, 50
+CALM_STEPS = 20
 
 
 class StepResult(NamedTuple):
@@ -47,8 +48,15 @@ class RecentSkips:
 
     def __init__(self) -> None:
         self._recent: deque[bool] | None = deque(maxlen=_WINDOW)
+        self._applied_in_a_row = 0
+
+    @property
+    def is_calm(self) -> bool:
+        """A run that has just begun, or has just skipped a step, is likely to skip."""
+        return self._applied_in_a_row >= CALM_STEPS
 
     def note(self, result: StepResult) -> None:
+        self._applied_in_a_row = self._applied_in_a_row + 1 if result.applied else 0
         if self._recent is None:
             return
         self._recent.append(not result.applied)

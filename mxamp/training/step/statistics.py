@@ -22,6 +22,7 @@ from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import recording_notes, unrecorded
 from mxamp._util.runtime import runtime
 from mxamp.kernels import scan
+from mxamp.kernels.interface import Backup
 from mxamp.training.step.block_calls import block_calls, is_for_training
 
 _SUFFIXES = ("running_mean", "running_var", "moving_mean", "moving_var")
@@ -86,6 +87,12 @@ class Snapshot:
         if statistics.arrays and not scan(statistics.arrays).all_finite():
             self.restore(statistics)
 
+    def backups(self, statistics: Statistics) -> list[Backup]:
+        return [
+            Backup(arrays, [size for _, size in layout], self._values(key, layout))
+            for key, (layout, arrays) in statistics.groups.items()
+        ]
+
     def _values(self, key: _Key, layout: _Layout) -> NDArray:
         if key not in self._good or self._good[key][0] != layout:
             # Layers whose first pass this is fall back on a mean of 0 and a variance of 1.
@@ -139,19 +146,22 @@ class _Models:
         return saved.issuperset(map(id, statistics.arrays))
 
     def restore_if_spoilt(self) -> None:
-        for each in self._latest_first(0):
+        for each in self._when_written(0):
             each.before_batch.restore_if_spoilt(each.statistics)
 
     def restore_since(self, time: int) -> None:
         """Undo the batch of every model that has been run since the clock showed `time`."""
-        for each in self._latest_first(time):
+        for each in self._when_written(time):
             each.before_batch.restore(each.statistics)
 
-    def _latest_first(self, since: int) -> list[Saved]:
+    def latest_first(self, since: int = 0) -> list[Saved]:
         found = [each for each in list(self._saved.values()) if each.time > since]
-        if found:
-            mx.nd.waitall()  # the engine does not know that a backward pass writes them
         return sorted(found, key=lambda each: -each.time)
+
+    def _when_written(self, since: int) -> list[Saved]:
+        if found := self.latest_first(since):
+            mx.nd.waitall()  # the engine does not know that a backward pass writes them
+        return found
 
     def _save(self, block: Block, _: Sequence[object] = ()) -> Callable[[], None] | None:
         if not ((params := self._statistics_in(block)) and is_for_training()):

@@ -13,20 +13,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
-from typing import Callable, Protocol
+from typing import Callable, Protocol, cast
 
 from mxamp._mxnet import NDArray
-from mxamp._mxnet.dtypes import LOW, dtype_of
+from mxamp._mxnet.dtypes import FASTEST, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import unrecorded
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.messages import some
 from mxamp._util.runtime import runtime
+from mxamp.casting import scope
 from mxamp.errors import AmpError
+from mxamp.kernels.interface import Guard
+from mxamp.optim.updater import GuardedUpdate
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
 from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient, Gradients, Mask
+from mxamp.training.step.late import LateResult, LateStep, results
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import (
     Accumulating,
@@ -90,6 +94,9 @@ class Target(Protocol):
     def update(self, active: Mask, factor: float, ignore_stale: bool) -> list[Action]:
         """Apply the optimizer to the `active` gradients times `factor`."""
 
+    def guarded_update(self, guard: Guard) -> GuardedUpdate | None:
+        """An update of all the weights that checks their true gradients itself, if there is one."""
+
     def overflowed_weights(self) -> Sequence[int]:
         """The positions of the float16 parameters that the update left not finite."""
 
@@ -105,6 +112,8 @@ class Stepper:
         # Each change is one assignment, so an exception leaves either the old stage or the new one.
         self.stage: Stage = Idle([])
         self._target, self._saved = target, Saved()
+        self._late: LateStep | None = None  # the latest step that did not wait for its check
+        self._has_shown_scaler = False
 
     @property
     def group(self) -> StepGroup | None:
@@ -126,6 +135,18 @@ class Stepper:
             return True
         sums = (each for each in self.gradients().all if each.accumulates)
         return any(each.scale != 1 or dtype_of(each.array) in LOW for each in sums)
+
+    def catch_up(self) -> None:
+        """Bring the counts of the scaler and the optimizer up to date. It may wait."""
+        if self._late is not None:
+            self._late.result()
+            self._late = None
+
+    def show_scaler(self) -> LossScaler:
+        """A program may keep it and read it at any time, so from now on no step is late."""
+        self.catch_up()
+        self._has_shown_scaler = True
+        return self.scaler
 
     def gradients(self) -> Gradients:
         return self._target.gradients()
@@ -267,20 +288,16 @@ class Stepper:
     def step(self, ignore_stale: bool = False) -> None:
         """Check, and then update or skip; or finish doing so. `take_result` comes next."""
         if not isinstance(stage := self.stage, Updating):
-            plain = (
-                self._checked_if_plain(stage.passes) if isinstance(stage, Accumulating) else None
-            )
-            if (settled := plain or self._settled()) is None:
+            self.catch_up()
+            passes = stage.passes if isinstance(stage, Accumulating) else None
+            plain = passes if passes and self._is_plain(passes) else None
+            updating = (plain and self._updating_late(plain)) or self._decided(plain, ignore_stale)
+            if updating is None:
                 return
-            group = settled.passes.group or self._implied_group(settled)
-            if not (ignore_stale or plain) and (group.result is None or group.result.applied):
-                _refuse_stale(self.gradients())
-            checked = self._checked(settled)
-            result = group.result or self._decide(group, checked)
-            self._run(group.agenda)
-            stage = self.stage = self._updating(checked, group, result, ignore_stale)
+            stage = self.stage = updating
         self._run(stage.agenda)
-        self._report(stage)
+        if not isinstance(stage.result, LateResult):
+            self._report(stage)
 
     def take_result(self) -> StepResult | None:
         undelivered = self.stage.undelivered if isinstance(self.stage, Idle) else []
@@ -411,22 +428,64 @@ class Stepper:
         self.stage = checked = Checked(stage.passes, stage.scale, seal, inspection)
         return checked
 
-    def _checked_if_plain(self, passes: Passes) -> Checked | None:
-        """A short cut for the commonest step under the switch, which small models need to be cheap.
+    def _is_plain(self, passes: Passes) -> bool:
+        """The commonest step under the switch, which small models need to be cheap.
 
-        Every gradient has been written, is true and finite, and has nothing to be summed with.
+        Every gradient has been written, is true, and has nothing to be summed with.
         """
         if passes.group or passes.inherited or self._target.sums_gradients():
-            return None
+            return False
         gradients = self.gradients()
-        if not all(x.is_current and x.scale == 1 and x.finite_flag is None for x in gradients.all):
+        return (
+            all(x.is_current and x.scale == 1 and x.finite_flag is None for x in gradients.all)
+            and False not in gradients.fresh().ravel().tolist()
+        )
+
+    def _checked_if_finite(self, plain: Passes) -> Checked | None:
+        gradients = self.gradients()
+        if self.scaler.enabled and not gradients.all_finite(gradients.every, plain.losses.all()):
             return None
-        if False in gradients.fresh().ravel().tolist():
-            return None
-        if self.scaler.enabled and not gradients.all_finite(gradients.every, passes.losses.all()):
-            return None
-        self.stage = checked = Checked(passes, 1.0, None, Inspection(gradients.every, False, []))
+        self.stage = checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
         return checked
+
+    def _decided(self, plain: Passes | None, ignore_stale: bool) -> Updating | None:
+        finite = plain and self._checked_if_finite(plain)
+        if (settled := finite or self._settled()) is None:
+            return None
+        group = settled.passes.group or self._implied_group(settled)
+        if not (ignore_stale or finite) and (group.result is None or group.result.applied):
+            _refuse_stale(self.gradients())
+        checked = self._checked(settled)
+        result = group.result or self._decide(group, checked)
+        self._run(group.agenda)
+        return self._updating(checked, group, result, ignore_stale)
+
+    def _may_be_late(self, plain: Passes) -> bool:
+        """Nothing but the next step may depend on a late step's verdict."""
+        policy = scope.process.policy
+        is_unedited = self.is_implicit and policy is not None and policy.dtype == FASTEST
+        is_watched = self._has_shown_scaler or self.observers or all_steppers.observers
+        is_unscaled = plain.outside == _TRUE and not self.scaler.dynamic
+        return is_unedited and is_unscaled and self.skips.is_calm and not is_watched
+
+    def _updating_late(self, plain: Passes) -> Updating | None:
+        """A step that leaves its check to MXNet's engine; see late.py."""
+        # After a skip, a sum of gradients has to be zeroed before the next pass adds to it.
+        if not self._may_be_late(plain) or (gradients := self.gradients()).has_sums:
+            return None
+        saved = [*models.latest_first(), *(x.saved_statistics() for x in _with_recent([self]))]
+        backups = [each for x in saved for each in x.before_batch.backups(x.statistics)]
+        with unrecorded():
+            update = self._target.guarded_update(Guard(plain.losses.all(), backups))
+        if update is None:
+            return None
+        late = LateStep(update.verdict, gradients.names, self.scaler, self.skips)
+        result = cast(StepResult, LateResult(late))
+        remember = partial(setattr, self, "_late", late)
+        finish = partial(self._finish, plain, result)
+        agenda = Agenda([*update.actions, remember, late.note_queued, finish])
+        checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
+        return Updating(checked, StepGroup(1.0, None), result, agenda, [])
 
     def _inspection(self, passes: Passes, seal: Seal | None) -> Inspection:
         gradients, is_checked = self.gradients(), self.scaler.enabled
@@ -458,9 +517,8 @@ class Stepper:
         result = outcome.verdict(scale, any(each.loss_is_bad for each in inspections), names)
         actions: list[Action] = []
         if not result.applied:
-            recent = filter(None, (ref() for ref in all_steppers.recent))
             actions += [*(member.discard for member in members), models.restore_if_spoilt]
-            actions += [each.restore_statistics for each in dict.fromkeys([*members, *recent])]
+            actions += [each.restore_statistics for each in _with_recent(members)]
         scaler, outside = group.scaler, own.passes.outside
         # The Trainer that a scale was inherited from counts the step itself. Its scaler only needs
         # to hear of an overflow that it has missed.
@@ -492,7 +550,7 @@ class Stepper:
 
     def _finish(self, passes: Passes, result: StepResult) -> None:
         self.gradients().forget()
-        if result.applied and not passes.written:
+        if not passes.written and result.applied:
             self.save_statistics()
         follower.end_step()
         models.end_step()
@@ -514,6 +572,7 @@ class Stepper:
             self.skips.note(result)
         for observer in (*self.observers, *all_steppers.observers):
             observer(self, result)
+        results.announce(result)
         if group.scaler and not group.is_retried and outcome.has_diverged(group.scaler, result):
             self.stage = Idle([])
             raise outcome.divergence(group.scaler, result)
@@ -522,6 +581,7 @@ class Stepper:
 def open_group(steppers: Sequence[Stepper], caller: str) -> StepGroup:
     """The group for another backward pass: one that a Stepper has open, or a new one."""
     for stepper in steppers:
+        stepper.catch_up()
         stepper.refuse_callers_scale(caller)
         stepper.reopen(caller)
     scaler = steppers[0].scaler
@@ -536,6 +596,10 @@ def statistics_in_use(steppers: Iterable[Stepper]) -> list[Saved]:
     """Those that a backward pass of this step may write."""
     own = (each.saved_statistics() for each in steppers)
     return [*models.in_this_step(), *(each for each in own if not models.cover(each.statistics))]
+
+
+def _with_recent(steppers: Iterable[Stepper]) -> Iterable[Stepper]:
+    return dict.fromkeys([*steppers, *filter(None, (ref() for ref in all_steppers.recent))])
 
 
 def _sealed_by(stage: Stage, caller: str) -> Seal:
