@@ -12,7 +12,8 @@ from contextlib import ExitStack, redirect_stderr
 from typing import Any, NamedTuple
 
 # MXNet reads this on import, and by default takes only half of the cores.
-os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
+if "BENCH_DEFAULT_THREADS" not in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
 
 from mxamp.tools.run import switched_on
 

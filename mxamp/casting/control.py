@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, cast
 
 from mxamp._mxnet import Block, ScopeDtype, mx
-from mxamp._mxnet.dtypes import FLOAT32, scope_dtype
+from mxamp._mxnet.dtypes import FASTEST, FLOAT32, scope_dtype
 from mxamp._mxnet.patches import autograd
 from mxamp._mxnet.patches.hooks import Handlers, around, block_being_traced, hook_replacements
+from mxamp._util.heap import keep_freed_pages
 from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Excluded, Exclusion
@@ -33,7 +34,7 @@ def _entry_points() -> list[Replacement]:
     call_function = functools.partial(functions.call_function, hooks_held)
     return [
         *hook_replacements(handlers),
-        around(mx.gluon.Block, "__call__", owners.call_block),
+        owners.owning_calls(),
         around(mx.nd.NDArray, "attach_grad", imperative.attach_grad),
         around(mx.np.ndarray, "attach_grad", imperative.attach_grad),
         around(mx.autograd.Function, "__call__", call_function),
@@ -108,6 +109,8 @@ class autocast:
         self._dtype = scope_dtype(target_dtype)
         self._enabled = bool(enabled)
         self._exclusion = Exclusion(exclude)
+        if self._dtype == FASTEST and self._enabled:
+            keep_freed_pages()
 
     def __enter__(self) -> autocast:
         opened = precision(self._dtype if self._enabled else None, self._exclusion)

@@ -32,6 +32,10 @@ class Policy:
     float32: frozenset[str] = frozenset()  # by override; the unknown are float32 anyway
     conditions: tuple[Condition, ...] = table.CONDITIONAL_FLOAT32
 
+    def __hash__(self) -> int:
+        """Each call that could be cast hashes its policy, and the conditions would take long."""
+        return hash(self.dtype)
+
     def role(self, op: str, attrs: Mapping[str, Any]) -> Role:
         if self.dtype == FLOAT32 or op in self.float32:
             return Role.FLOAT32

@@ -24,6 +24,7 @@ from mxamp._mxnet.arrays import (
     use_plain_layout,
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
+from mxamp._mxnet.memory import host_bytes
 from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
 from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
 from mxamp._util.agenda import Action
@@ -171,15 +172,15 @@ class _Update(Update):
             return None
         if any(dtype_of(each) != FLOAT32 for each in values):
             return None
-        queue = partial(self._queue_guarded, guard, self._non_finite)
-        return Guarded(partial(self._actions, queue), partial(_flags_in, self._non_finite))
+        queue = partial(self._queue_guarded, guard, self._non_finite.array)
+        return Guarded(partial(self._actions, queue), self._non_finite.read)
 
     @cached_property
-    def _non_finite(self) -> NDArray | None:
+    def _non_finite(self) -> _Flags | None:
         """Sparse arrays, and without MXNet's help those in MKLDNN layouts, must be waited for."""
         if self._sparse or (is_built_with("MKLDNN") and plain_layout_function() is None):
             return None
-        return empty((len(self._tensors) + 1,), mx.cpu(), "uint8")
+        return _Flags(len(self._tensors) + 1)
 
     def _actions(
         self, queue: Callable[[numpy.ndarray], object], hyperparameters: Hyperparameters
@@ -230,8 +231,16 @@ def _backup_table(backup: Backup) -> list[bytes]:
     ]
 
 
-def _flags_in(array: NDArray) -> list[bool]:
-    return list(map(bool, array.asnumpy().tolist()))
+class _Flags:
+    """Bytes that a queued operation writes. For a small model `asnumpy` would take too long."""
+
+    def __init__(self, count: int) -> None:
+        self.array = empty((count,), mx.cpu(), "uint8")
+        self._bytes = host_bytes(self.array)  # no operator of MXNet's is ever given the array
+
+    def read(self) -> list[bool]:
+        self.array.wait_to_read()
+        return list(map(bool, bytes(self._bytes)))
 
 
 def _fail(status: int) -> object:

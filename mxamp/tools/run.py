@@ -119,8 +119,15 @@ def switched_on(
             stack.callback(late.results.listeners.remove, tally)
             stack.callback(_print_summary, scope_dtype(dtype), results, latest, usage, report)
             stack.callback(advise, SkipAdvice(stack))
-            stack.callback(late.results.hear_all)
+            stack.callback(_hear_last_steps)
         yield
+
+
+def _hear_last_steps() -> None:
+    try:
+        late.results.hear_all()
+    except mx.MXNetError as error:  # as in plain MXNet, it does not replace the exit status
+        _tell([f"the last step was not taken, since an operator failed: {error}"])
 
 
 def _print_summary(

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import cast
 
 from mxamp._mxnet import ScopeDtype
+from mxamp._mxnet.dtypes import FASTEST
 from mxamp._mxnet.patches import autograd
+from mxamp._util.heap import keep_freed_pages
 from mxamp._util.runtime import runtime
 from mxamp.casting import control, scope
 from mxamp.casting.exclusion import Excluded, Exclusion
@@ -69,6 +71,8 @@ def init(
     kept = process.exclusions if process.is_automatic else ()
     process.policy, process.exclusions = policy, (*kept, *filter(None, [exclusion]))
     control.keep_hooks()
+    if policy.dtype == FASTEST:
+        keep_freed_pages()
     if auto:
         try:
             implicit.wrap_everything()

@@ -7,12 +7,13 @@ other, with every error message, to MXNet's own function.
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any, Callable
 
-from mxamp._mxnet import mx
+from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import device_of
 from mxamp._util.runtime import Replacement
 
@@ -73,6 +74,9 @@ def _gathering_devices() -> Replacement:
 
     def gather(arguments: Any) -> tuple[bool, bool, set[Any], Any]:
         if type(arguments) is list:
+            if len(arguments) == 1 and type(arguments[0]) in _DENSE:
+                ctx = mx.Context(*device_of(arguments[0]))
+                return False, True, {ctx}, ctx
             arrays = [x for each in arguments for x in (each if type(each) is list else (each,))]
             if _DENSE.issuperset(map(type, arrays)):
                 devices: set[tuple[str, int]] = set(map(device_of, arrays))
@@ -85,9 +89,29 @@ def _gathering_devices() -> Replacement:
     return mx.gluon.block, "_gather_type_ctx_info", gather
 
 
+def _reshaping() -> Replacement:
+    """MXNet checks the size of each reshaped array with numpy, which takes longer than the rest."""
+    plain = _CLASSIC.reshape
+
+    @wraps(plain)
+    def reshape(array: NDArray, *shape: Any, **options: Any) -> NDArray:
+        extents = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
+        if type(array) is _CLASSIC and not options and {*map(type, extents)} == {int}:
+            handle, wanted = _HANDLE(), (ctypes.c_int64 * len(extents))(*extents)
+            place = ctypes.byref(handle)
+            if not _LIB.MXNDArrayReshape64(array.handle, len(extents), wanted, False, place):
+                result = _CLASSIC(handle, array.writable)
+                if math.prod(result.shape) == math.prod(array.shape):
+                    return result
+        return plain(array, *shape, **options)
+
+    return _CLASSIC, "reshape", reshape
+
+
 def lean_replacements() -> list[Replacement]:
     return [
         _checking_kinds("_verify_all_legacy_ndarrays", _CLASSIC),
         _checking_kinds("_verify_all_np_ndarrays", _NUMPY),
         _gathering_devices(),
+        _reshaping(),
     ]

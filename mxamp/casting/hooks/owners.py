@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Generator
 from functools import wraps
 from types import GeneratorType
-from typing import Callable
 
 from mxamp._mxnet import Block, NDArray, Parameter, mx
 from mxamp._mxnet.gluon import (
@@ -20,7 +19,7 @@ from mxamp._mxnet.gluon import (
 )
 from mxamp._mxnet.patches.hooks import name_given_to_operator
 from mxamp._mxnet.patches.subclasses import Method, MethodPatch
-from mxamp._util.runtime import runtime
+from mxamp._util.runtime import Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.hooks.small_losses import SMALL_LOSSES, run_small_loss
@@ -38,17 +37,17 @@ class _Retypings:
     """A block knows no parent, so the parent finds out at its next call that its graph is stale."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.count = 0
         self._changed: weakref.WeakKeyDictionary[Block, int] = weakref.WeakKeyDictionary()
         self._checked: weakref.WeakKeyDictionary[Block, int] = weakref.WeakKeyDictionary()
 
     def note(self, block: Block) -> None:
-        self._count += 1
-        self._changed[block] = self._count
+        self.count += 1
+        self._changed[block] = self.count
 
     def refresh(self, block: Block) -> None:
-        if self._count and (checked := self._checked.get(block, 0)) != self._count:
-            self._checked[block] = self._count
+        if self.count and (checked := self._checked.get(block, 0)) != self.count:
+            self._checked[block] = self.count
             changes = (self._changed.get(each, 0) for each in descendants(block))
             if has_graph(block) and max(changes) > checked:
                 forget_graph(block)
@@ -58,33 +57,41 @@ repairs = runtime.process_state(_Repairs)
 retypings = runtime.process_state(_Retypings)
 
 
-def call_block(
-    plain: Callable[..., object], block: Block, *args: object, **kwargs: object
-) -> object:
-    if kwargs:
-        return plain(block, *args, **kwargs)  # which Gluon refuses in its own words
-    thread = scope.thread
-    outer, exclusions = thread.owner, thread.exclusions
-    retypings.refresh(block)
-    # One without parameters, such as an image transform or a loss, is whatever its caller is.
-    is_model = outer.is_model or has_parameters(block) or outer.is_model
-    try:
-        if repairs and not outer.counts:
-            params = (param for each in descendants(block) for param in own_parameters(each))
-            found = filter(None, map(repairs.get, params))
-            thread.exclusions = tuple(dict.fromkeys([*exclusions, *found]))
-        in_force = scope.current_exclusions()
-        matches = in_force and [each.has_block(block) for each in in_force]
-        names = (
-            (block.prefix, {}) if opens_name_scope(block) else (outer.prefix, outer.counts or {})
-        )
-        names[1].setdefault("", 0)  # marks the inside of a block
-        thread.owner = Owner(is_model, outer.is_excluded or any(matches), *names, block)
-        run_whole = run_small_loss if type(block) in SMALL_LOSSES else run_as_graph
-        result = run_whole(block, args)
-        return plain(block, *args) if result is None else result
-    finally:
-        thread.owner, thread.exclusions = outer, exclusions
+def owning_calls() -> Replacement:
+    """A block owns the code that runs during its call. Small models feel each line of this."""
+    plain, thread, process = mx.gluon.Block.__call__, scope.thread, scope.process
+
+    @wraps(plain)
+    def call(block: Block, *args: object) -> object:
+        outer, exclusions = thread.owner, thread.exclusions
+        if retypings.count:
+            retypings.refresh(block)
+        # One without parameters, such as an image transform or a loss, is whatever its caller is.
+        is_model = outer.is_model or has_parameters(block) or outer.is_model
+        if is_model is False:
+            return plain(block, *args)
+        try:
+            if not outer.counts and repairs:
+                thread.exclusions = _with_repairs_of(block, exclusions)
+            in_force = process.exclusions + thread.exclusions
+            matches = in_force and [each.has_block(block) for each in in_force]
+            if opens_name_scope(block):
+                prefix, counts = block.prefix, {"": 0}  # that key marks the inside of a block
+            else:
+                prefix, counts = outer.prefix, outer.counts or {"": 0}
+            thread.owner = Owner(is_model, outer.is_excluded or any(matches), prefix, counts, block)
+            run_whole = run_small_loss if type(block) in SMALL_LOSSES else run_as_graph
+            result = run_whole(block, args)
+            return plain(block, *args) if result is None else result
+        finally:
+            thread.owner, thread.exclusions = outer, exclusions
+
+    return mx.gluon.Block, "__call__", call
+
+
+def _with_repairs_of(block: Block, exclusions: tuple[Exclusion, ...]) -> tuple[Exclusion, ...]:
+    params = (param for each in descendants(block) for param in own_parameters(each))
+    return tuple(dict.fromkeys([*exclusions, *filter(None, map(repairs.get, params))]))
 
 
 def may_accumulate(array: NDArray) -> bool:

@@ -62,9 +62,11 @@ def key_of(arrays: Iterable[NDArray], *more: Hashable) -> Hashable:
 def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> bool:
     if not is_open():
         return False
+    if op not in _MAY_CHANGE:
+        return True
     if op in FASTER_ALONE and inputs and math.prod(inputs[0].shape) < MIN_VALUES_ALONE:
         return True
-    return op not in _MAY_CHANGE or _unchanged.recalls(_call_key(op, inputs, values))
+    return _unchanged.recalls(_call_key(op, inputs, values))
 
 
 def note_left_alone(

@@ -87,13 +87,17 @@ class Partition {
  public:
   void add(int64_t size) { ends_.push_back(total() + size); }
   void use_one_thread() { is_parallel_ = false; }
+  void leave_spare_cores_alone() { may_take_spare_cores_ = false; }
   int64_t blocks() const { return (total() + kBlock - 1) / kBlock; }
 
   // Calls visit(block, tensor, offset, count) for every piece, in parallel.
   template <typename Visit>
   void each(Visit visit) const {
     const int64_t n = blocks();
-#pragma omp parallel for schedule(guided) if (n > 1 && is_parallel_) num_threads(own_threads())
+    // A thread spins for milliseconds after its work, on a core that Python may need.
+    [[gnu::unused]] const int threads =
+        may_take_spare_cores_ && n > 16 ? own_threads() : mxnet_threads();
+#pragma omp parallel for schedule(guided) if (n > 1 && is_parallel_) num_threads(threads)
     for (int64_t block = 0; block < n; ++block) {
       int64_t at = block * kBlock;
       const int64_t stop = std::min(at + kBlock, total());
@@ -109,7 +113,7 @@ class Partition {
  private:
   int64_t total() const { return ends_.empty() ? 0 : ends_.back(); }
   std::vector<int64_t> ends_;
-  bool is_parallel_ = true;
+  bool is_parallel_ = true, may_take_spare_cores_ = true;
 };
 
 struct Scan {
@@ -273,6 +277,7 @@ class HeldArrays {
 std::vector<uint8_t> flags_of(const std::vector<ScanEntry>& entries) {
   std::vector<uint8_t> flags(entries.size());
   Scan scan{entries.data(), flags.data(), nullptr};
+  scan.partition.leave_spare_cores_alone();
   if (!scan.locate_arrays(entries.size())) return std::vector<uint8_t>(entries.size(), 1);
   scan.run();
   return flags;
@@ -437,6 +442,7 @@ MXAMP_EXPORT int mxamp_guarded_update(const char* name, const UpdateEntry* entri
   HeldArrays& held = job->arrays;
   int64_t values = 0;
   job->update.rule = rule;
+  job->update.partition.leave_spare_cores_alone();
   job->update.hyperparameters.assign(hyperparameters,
                                      hyperparameters + n * rule->n_hyperparameters);
   job->non_finite = flags;

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Callable, Optional
 
 from mxamp._mxnet import Block, mx
+from mxamp._mxnet.gluon import has_parameters
 from mxamp._mxnet.patches.hooks import around
-from mxamp._util.runtime import Patch, runtime
+from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import control
 
 # It is called before the block, with its arguments. What it returns is called after the block.
@@ -35,18 +37,25 @@ def is_for_training() -> bool:
     return bool(mx.autograd.is_recording() and mx.autograd.is_training())
 
 
-def _call(plain: Callable[..., object], block: Block, *args: object, **kwargs: object) -> object:
-    if _thread.is_inside_block or kwargs or not block_calls.observers:
-        return plain(block, *args, **kwargs)
-    afterwards = [each(block, args) for each in block_calls.observers]
-    try:
-        _thread.is_inside_block = True
-        result = plain(block, *args)
-    finally:
-        _thread.is_inside_block = False
-    for function in filter(None, afterwards):
-        function()
-    return result
+def _watching_calls() -> Replacement:
+    plain = mx.gluon.Block.__call__
+
+    @wraps(plain)
+    def call(block: Block, *args: object) -> object:
+        # One without parameters, such as a loss or an image transform, is no model.
+        if _thread.is_inside_block or not (block_calls.observers and has_parameters(block)):
+            return plain(block, *args)
+        afterwards = [each(block, args) for each in block_calls.observers]
+        try:
+            _thread.is_inside_block = True
+            result = plain(block, *args)
+        finally:
+            _thread.is_inside_block = False
+        for function in filter(None, afterwards):
+            function()
+        return result
+
+    return mx.gluon.Block, "__call__", call
 
 
 def _register_child(plain: Callable[..., None], *args: object, **kwargs: object) -> None:
@@ -58,7 +67,7 @@ runtime.put_beneath(
     control.HOOKS,
     Patch(
         lambda: [
-            around(mx.gluon.Block, "__call__", _call),
+            _watching_calls(),
             around(mx.gluon.Block, "register_child", _register_child),
         ]
     ),

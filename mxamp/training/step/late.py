@@ -36,7 +36,8 @@ class _Results:
         for step in list(self.unheard):
             step.result()
 
-    close = hear_all
+    def close(self) -> None:
+        self.unheard.clear()
 
 
 results = runtime.process_state(_Results)

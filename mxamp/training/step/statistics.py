@@ -155,8 +155,8 @@ class _Models:
             each.before_batch.restore(each.statistics)
 
     def latest_first(self, since: int = 0) -> list[Saved]:
-        found = [each for each in list(self._saved.values()) if each.time > since]
-        return sorted(found, key=lambda each: -each.time)
+        everything = list(self._saved.values()) if self._saved else []
+        return sorted((x for x in everything if x.time > since), key=lambda each: -each.time)
 
     def _when_written(self, since: int) -> list[Saved]:
         if found := self.latest_first(since):

@@ -1,0 +1,140 @@
+"""Whole loops that load their own data, under "fastest" beside stock. See docs/performance.md.
+
+Nothing in them waits for a backward pass, so MXNet runs it while Python prepares the next batch.
+"""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from side_by_side import HEADING, compare  # isort: skip (first, since it sets the threads)
+
+from mxamp.tools.info import facts
+
+import mxnet as mx
+import numpy as np
+from models import SMALL_MODELS, chain
+from mxnet import autograd, gluon
+from mxnet.gluon import nn
+
+BATCH, BATCHES = 128, 12
+
+
+def lenet(normalizes: bool = False) -> Any:
+    def stage(width: int) -> list[Any]:
+        norm = [nn.BatchNorm()] * normalizes
+        return [nn.Conv2D(width, 5), *norm, nn.Activation("relu"), nn.MaxPool2D()]
+
+    return chain(*stage(16), *stage(32), nn.Dense(120, "relu"), nn.Dense(10))
+
+
+def perceptron() -> Any:
+    return chain(nn.Dense(256, "relu"), nn.Dense(128, "relu"), nn.Dense(10))
+
+
+def images() -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
+    count = BATCH * BATCHES
+    return random.integers(256, size=(count, 28, 28, 1), dtype="uint8"), random.integers(
+        10, size=count, dtype="int32"
+    )
+
+
+def shifted(image: np.ndarray) -> np.ndarray:
+    top, left = np.random.randint(5, size=2)
+    return np.pad(image[..., 0], 2)[None, top : top + 28, left : left + 28] / np.float32(255)
+
+
+def with_numpy() -> Any:
+    return gluon.data.DataLoader(gluon.data.ArrayDataset(*images()).transform_first(shifted), BATCH)
+
+
+def with_transforms() -> Any:
+    pixels, labels = images()
+    data = gluon.data.ArrayDataset(mx.nd.array(pixels, dtype="uint8"), labels)
+    to_tensor = gluon.data.vision.transforms.ToTensor()
+    return gluon.data.DataLoader(data.transform_first(to_tensor), BATCH)
+
+
+def in_memory(shape: tuple[int, ...]) -> Any:
+    return [(mx.nd.random.normal(shape=shape), mx.nd.arange(shape[0]) % 10)] * 2 * BATCHES
+
+
+def gluon_epoch(build: Callable[[], Any], load: Callable[[], Any]) -> Callable[[], None]:
+    net, batches, metric = build(), load(), mx.metric.Accuracy()
+    net.initialize(mx.init.Xavier())
+    net.hybridize()
+    loss_of = gluon.loss.SoftmaxCrossEntropyLoss()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-3, "momentum": 0.9})
+
+    def epoch() -> None:
+        for x, y in batches:
+            with autograd.record():
+                scores = net(x)
+                loss = loss_of(scores, y)
+            loss.backward()
+            trainer.step(len(x))
+            if not isinstance(batches, list):
+                metric.update(y, scores)
+        mx.nd.waitall()
+
+    return epoch
+
+
+def module_epoch() -> Callable[[], None]:
+    batches = mx.contrib.io.DataLoaderIter(with_numpy())
+    module = mx.mod.Module(mx.sym.SoftmaxOutput(lenet()(mx.sym.var("data")), name="softmax"))
+    module.bind(batches.provide_data, batches.provide_label)
+    module.init_params(mx.init.Xavier())
+    module.init_optimizer(optimizer_params={"learning_rate": 1e-3, "momentum": 0.9})
+    metric = mx.metric.Accuracy()
+
+    def epoch() -> None:
+        batches.reset()
+        for batch in batches:
+            module.forward_backward(batch)
+            module.update()
+            module.update_metric(metric, batch.label)
+        mx.nd.waitall()
+
+    return epoch
+
+
+def loop(name: str) -> Callable[[], None]:
+    return LOOPS[name]()
+
+
+LOOPS = {
+    "lenet-numpy": partial(gluon_epoch, lenet, with_numpy),
+    "lenet-transforms": partial(gluon_epoch, lenet, with_transforms),
+    "lenet-batchnorm": partial(gluon_epoch, partial(lenet, normalizes=True), with_numpy),
+    "lenet-module": module_epoch,
+    "mlp-numpy": partial(gluon_epoch, perceptron, with_numpy),
+    "mlp-transforms": partial(gluon_epoch, perceptron, with_transforms),
+    **{
+        name: partial(gluon_epoch, model.build, partial(in_memory, model.shape))
+        for name, model in SMALL_MODELS.items()
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=LOOPS, default=list(LOOPS))
+    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument(
+        "--default-threads", action="store_true", help="leave OMP_NUM_THREADS unset"
+    )
+    options = parser.parse_args()
+    print("\n".join(f"{label}: {value}" for label, value in facts()))
+    if options.default_threads:
+        os.environ["BENCH_DEFAULT_THREADS"] = os.environ.pop("OMP_NUM_THREADS")
+    print(f"\n{'One epoch':28}{HEADING}")
+    for name in options.only:
+        print(f"{name:28}{compare(partial(loop, name), 'fastest', options.turns)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
