@@ -13,10 +13,11 @@ from mxamp._mxnet import Block, NDArray, Parameter, Symbol, mx
 from mxamp._mxnet.arrays import in_current_front_end, same_kind
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches import leaves
+from mxamp._mxnet.patches.lean import lean_forward
 
 import numpy
 
-_GLUON = mx.gluon.__path__[0]
+_STOCK_FILES = (mx.gluon.__path__[0], lean_forward.__code__.co_filename)
 _REQUEST = attrgetter("_grad_req")
 dtype_and_request = attrgetter("_dtype", "_grad_req")  # of a parameter
 
@@ -69,7 +70,7 @@ def has_stock_code(block: Any) -> bool:
     """Whether Gluon's own methods compute it. A script may have replaced them."""
     methods = block.forward, getattr(block, "hybrid_forward", block.forward)
     try:
-        return all(each.__code__.co_filename.startswith(_GLUON) for each in methods)
+        return all(each.__code__.co_filename.startswith(_STOCK_FILES) for each in methods)
     except AttributeError:
         return False
 

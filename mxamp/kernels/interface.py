@@ -42,7 +42,8 @@ class Backup(NamedTuple):
 class Guard(NamedTuple):
     """What an update that checks its own gradients needs besides them."""
 
-    losses: Sequence[NDArray]  # one that is not finite skips the update too
+    # One that is not finite skips the update too. Whatever reads one has to wait for the update.
+    losses: Sequence[NDArray]
     backups: Sequence[Backup]  # after a skip, each is put back if its vectors are not finite
 
 

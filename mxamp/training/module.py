@@ -89,8 +89,10 @@ def init_module(
             raise AmpError("with a kvstore, call init_module() before init_optimizer() or fit()")
         mix_in(module, _AmpModule)
         cast(_AmpModule, module).start_stepper(exclusion)
-    elif exclusion:
-        cast(_AmpModule, module).recast(exclusion)
+    else:
+        cast(_AmpModule, module).mxamp_stepper.keep_up()
+        if exclusion:
+            cast(_AmpModule, module).recast(exclusion)
     if scaler is not None:
         cast(_AmpModule, module).loss_scaler = scaler
     return module
@@ -117,11 +119,12 @@ class _AmpModule(Mixin, _Module):
 
     @property
     def loss_scaler(self) -> LossScaler:
-        return self.mxamp_stepper.show_scaler()
+        self.mxamp_stepper.keep_up()
+        return self.mxamp_stepper.scaler
 
     @loss_scaler.setter
     def loss_scaler(self, scaler: LossScaler) -> None:
-        self.mxamp_stepper.show_scaler()
+        self.mxamp_stepper.keep_up()
         self.mxamp_stepper.scaler = scaler
 
     @property

@@ -19,6 +19,7 @@ from mxamp._mxnet.gluon import (
     storage_identity,
     stored_arrays,
 )
+from mxamp._mxnet.operators import call
 from mxamp._mxnet.trainers import TrainerParts
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.files import PathLike
@@ -55,11 +56,12 @@ class AmpTrainer(Mixin, _Trainer):
 
     @property
     def loss_scaler(self) -> LossScaler:
-        return self.mxamp_stepper.show_scaler()
+        self.mxamp_stepper.keep_up()
+        return self.mxamp_stepper.scaler
 
     @loss_scaler.setter
     def loss_scaler(self, scaler: LossScaler) -> None:
-        self.mxamp_stepper.show_scaler()
+        self.mxamp_stepper.keep_up()
         self.mxamp_stepper.scaler, self.mxamp_stepper.scaler_is_default = scaler, False
 
     @property
@@ -306,6 +308,8 @@ class _Target:
         gradients, updaters = self.gradients(), self._updaters()
         if len(updaters) != 1 or len(gradients.arrays) != 1 or self._override("_update"):
             return None
+        # The script reads its loss, and must not have to wait for the backward pass then.
+        guard = guard._replace(losses=[call("_copy", loss) for loss in guard.losses])
         return updaters[0].guarded_update(
             gradients.indices, gradients.arrays[0], gradients.weights[0], guard
         )

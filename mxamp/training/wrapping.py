@@ -49,6 +49,7 @@ def init_trainer(trainer: AnyTrainer, scaler: LossScaler | None = None) -> AnyTr
     check_scaler(scaler)
     if not isinstance(trainer, AmpTrainer):
         wrap(trainer)
+    cast(AmpTrainer, trainer).mxamp_stepper.keep_up()
     if scaler is not None:
         cast(AmpTrainer, trainer).loss_scaler = scaler
     keep_hooks()

@@ -23,6 +23,8 @@ _PLAIN_INVOKE = _REGISTER._imperative_invoke
 _HANDLE = ctypes.c_void_p
 _HANDLES, _NUMBERS = ctypes.POINTER(_HANDLE), ctypes.POINTER(ctypes.c_int)
 _CLASSIC, _NUMPY = mx.nd.NDArray, mx.np.ndarray
+_BLOCK, _DEFAULT_DEVICE = mx.gluon.HybridBlock, mx.Context._default_ctx
+_PLAIN_FORWARD = _BLOCK.forward
 _DENSE = frozenset({_CLASSIC, _NUMPY})
 
 
@@ -68,25 +70,28 @@ def _checking_kinds(name: str, kind: type) -> Replacement:
     return _REGISTER, name, verify
 
 
-def _gathering_devices() -> Replacement:
-    """Each call of a HybridBlock asks every input twice for its device, and hashes the answers."""
-    plain = mx.gluon.block._gather_type_ctx_info
+def lean_forward(block: Any, x: Any, *args: Any) -> Any:
+    """HybridBlock's own asks each input twice for its device, and then makes that the default."""
+    ctx = getattr(_DEFAULT_DEVICE, "value", None)
+    arrays = (x, *[y for each in args for y in (each if type(each) is list else (each,))])
+    if ctx is None or not _DENSE.issuperset(map(type, arrays)):
+        return _PLAIN_FORWARD(block, x, *args)
+    if {*map(device_of, arrays)} != {(ctx.device_type, ctx.device_id)}:
+        return _PLAIN_FORWARD(block, x, *args)
+    if block._active:
+        return block._call_cached_op(x, *args)
+    try:
+        params = {name: param.data(ctx) for name, param in block._reg_params.items()}
+    except mx.gluon.parameter.DeferredInitializationError:
+        params = None
+    if params is None:
+        return _PLAIN_FORWARD(block, x, *args)
+    return block.hybrid_forward(mx.nd, x, *args, **params)
 
-    def gather(arguments: Any) -> tuple[bool, bool, set[Any], Any]:
-        if type(arguments) is list:
-            if len(arguments) == 1 and type(arguments[0]) in _DENSE:
-                ctx = mx.Context(*device_of(arguments[0]))
-                return False, True, {ctx}, ctx
-            arrays = [x for each in arguments for x in (each if type(each) is list else (each,))]
-            if _DENSE.issuperset(map(type, arrays)):
-                devices: set[tuple[str, int]] = set(map(device_of, arrays))
-                if len(devices) == 1:
-                    ctx = mx.Context(*devices.pop())
-                    return False, True, {ctx}, ctx
-        found: tuple[bool, bool, set[Any], Any] = plain(arguments)
-        return found
 
-    return mx.gluon.block, "_gather_type_ctx_info", gather
+def _is_stock_forward() -> bool:
+    """A script may have put in a method of its own, before or after mxamp was imported."""
+    return _BLOCK.forward is _PLAIN_FORWARD and _PLAIN_FORWARD.__globals__ is vars(mx.gluon.block)
 
 
 def _reshaping() -> Replacement:
@@ -112,6 +117,6 @@ def lean_replacements() -> list[Replacement]:
     return [
         _checking_kinds("_verify_all_legacy_ndarrays", _CLASSIC),
         _checking_kinds("_verify_all_np_ndarrays", _NUMPY),
-        _gathering_devices(),
         _reshaping(),
+        *([(_BLOCK, "forward", lean_forward)] if _is_stock_forward() else []),
     ]

@@ -73,5 +73,7 @@ def _graph_of(block: Any, count: int) -> Graph:
     with mx.name.NameManager():  # so that the script's own names are not used up
         symbol = block.hybrid_forward(mx.sym, *(mx.sym.var(str(i)) for i in range(count)))
     order = [int(name) for name in symbol.list_inputs()]
-    graph = mx.nd.CachedOp(symbol, [("inline_limit", len(symbol.get_internals()))])
+    # Queued as one, the operators would let the backward pass get in front of a metric's.
+    flags = [("inline_limit", len(symbol.get_internals())), ("forward_bulk_size", 0)]
+    graph = mx.nd.CachedOp(symbol, flags)
     return lambda arrays: graph(*map(arrays.__getitem__, order))

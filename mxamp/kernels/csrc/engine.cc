@@ -285,21 +285,11 @@ std::vector<uint8_t> flags_of(const std::vector<ScanEntry>& entries) {
 
 bool any(const std::vector<uint8_t>& flags) { return std::count(flags.begin(), flags.end(), 1); }
 
-struct LossCheck {
-  HeldArrays arrays;
-  std::vector<ScanEntry> losses;
-  uint8_t* flag;
-
-  void run() {
-    arrays.use_plain_layout();
-    *flag = any(flags_of(losses));
-  }
-};
-
 struct GuardedUpdate {
   HeldArrays arrays;
   std::vector<UpdateEntry> entries;
   std::vector<int64_t> states;
+  std::vector<ScanEntry> checked;  // the gradients, and then the losses
   std::vector<BackupEntry> backups;
   int64_t overflowed;
   uint8_t* non_finite;
@@ -309,11 +299,10 @@ struct GuardedUpdate {
     arrays.use_plain_layout();
     const int64_t n = entries.size();
     if (update.locate_arrays(entries.data(), states.data(), n, overflowed) != kOk) return;
-    std::vector<ScanEntry> gradients;
-    for (const UpdateEntry& e : entries) gradients.push_back({e.grad, e.dtype, e.size});
-    const std::vector<uint8_t> flags = flags_of(gradients);
-    std::copy(flags.begin(), flags.end(), non_finite);
-    if (!any(flags) && !non_finite[n]) return update.run();
+    const std::vector<uint8_t> flags = flags_of(checked);
+    std::copy_n(flags.begin(), n, non_finite);
+    non_finite[n] = any({flags.begin() + n, flags.end()});
+    if (!any(flags)) return update.run();
     const auto begins_group = [](const BackupEntry& e) { return e.offset == 0; };
     for (auto first = backups.cbegin(), end = first; first != backups.cend(); first = end) {
       end = std::find_if(first + 1, backups.cend(), begins_group);
@@ -339,12 +328,6 @@ void run_job(void*, void* job) { static_cast<Job*>(job)->run(); }
 
 template <typename Job>
 void release_job(void* job) { delete static_cast<Job*>(job); }
-
-template <typename Job>
-bool queue(std::unique_ptr<Job> job, const char* name, bool is_short) {
-  Access access = job->arrays.access();
-  return access.push(run_job<Job>, job.release(), release_job<Job>, name, is_short);
-}
 
 }  // namespace
 
@@ -428,19 +411,8 @@ MXAMP_EXPORT int mxamp_guarded_update(const char* name, const UpdateEntry* entri
   if (mxnet.wait_to_read(non_finite) || !locate(address(non_finite), &flags)) return kMxnetError;
   std::fill_n(flags, n + 1, 1);
 
-  // The losses have an operation of their own, so that reading one does not wait for the update.
-  auto check = std::make_unique<LossCheck>();
-  int64_t loss_values = 0;
-  check->flag = flags + n;
-  check->arrays.hold(address(non_finite));
-  for (const ScanEntry* e = losses; e != losses + n_losses; ++e) {
-    check->losses.push_back({check->arrays.hold(e->array), e->dtype, e->size});
-    loss_values += e->size;
-  }
-
   auto job = std::make_unique<GuardedUpdate>();
   HeldArrays& held = job->arrays;
-  int64_t values = 0;
   job->update.rule = rule;
   job->update.partition.leave_spare_cores_alone();
   job->update.hyperparameters.assign(hyperparameters,
@@ -451,15 +423,18 @@ MXAMP_EXPORT int mxamp_guarded_update(const char* name, const UpdateEntry* entri
   for (const UpdateEntry* e = entries; e != entries + n; ++e) {
     job->entries.push_back(
         {held.hold(e->grad), 0, held.hold(e->weight), held.hold(e->master), e->dtype, e->size});
-    values += e->size;
+    job->checked.push_back({job->entries.back().grad, e->dtype, e->size});
+  }
+  for (const ScanEntry* e = losses; e != losses + n_losses; ++e) {
+    job->checked.push_back({held.hold(e->array), e->dtype, e->size});
   }
   for (int64_t s = 0; s < n * rule->n_states; ++s) job->states.push_back(held.hold(states[s]));
   for (const BackupEntry* e = backups; e != backups + n_backups; ++e) {
     job->backups.push_back({held.hold(e->array), e->size, held.hold(e->values), e->offset});
   }
-  if (check->arrays.has_failed() || held.has_failed()) return kMxnetError;
-  const bool pushed =
-      queue(std::move(check), "mxamp_check_losses", loss_values <= kBlock) &&
-      queue(std::move(job), "mxamp_guarded_update", values <= kBlocksUpdatedByCaller * kBlock);
+  if (held.has_failed()) return kMxnetError;
+  Access access = held.access();
+  const bool pushed = access.push(run_job<GuardedUpdate>, job.release(), release_job<GuardedUpdate>,
+                                  "mxamp_guarded_update");
   return pushed ? kOk : kMxnetError;
 }

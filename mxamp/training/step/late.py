@@ -21,6 +21,26 @@ from mxamp.training.step import outcome
 from mxamp.training.step.outcome import RecentSkips, StepResult
 
 
+class Waits:
+    """Whether late steps pay. A tiny model's backward pass is over before its step begins."""
+
+    SHORT = 3e-4  # seconds; a late step takes about this much more of Python's time
+    _LONG_IN_A_ROW, _STEPS_UNMEASURED = 5, 100
+
+    def __init__(self) -> None:
+        self._long = self._unmeasured = 0
+
+    @property
+    def are_long(self) -> bool:
+        return self._long >= self._LONG_IN_A_ROW and self._unmeasured < self._STEPS_UNMEASURED
+
+    def note(self, seconds: float) -> None:
+        self._long, self._unmeasured = self._long + 1 if seconds >= self.SHORT else 0, 0
+
+    def note_late_step(self) -> None:
+        self._unmeasured += 1
+
+
 @dataclass
 class _Results:
     # Each is told of every step, but unlike a Stepper's observer may be told a step late.

@@ -6,6 +6,7 @@ or a counter is an action on an `Agenda`, so that a step that was interrupted ca
 
 from __future__ import annotations
 
+import time
 import warnings
 import weakref
 from collections import deque
@@ -30,7 +31,7 @@ from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
 from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient, Gradients, Mask
-from mxamp.training.step.late import LateResult, LateStep, results
+from mxamp.training.step.late import LateResult, LateStep, Waits, results
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import (
     Accumulating,
@@ -113,7 +114,7 @@ class Stepper:
         self.stage: Stage = Idle([])
         self._target, self._saved = target, Saved()
         self._late: LateStep | None = None  # the latest step that did not wait for its check
-        self._has_shown_scaler = False
+        self._must_keep_up, self._waits = False, Waits()
 
     @property
     def group(self) -> StepGroup | None:
@@ -142,11 +143,10 @@ class Stepper:
             self._late.result()
             self._late = None
 
-    def show_scaler(self) -> LossScaler:
-        """A program may keep it and read it at any time, so from now on no step is late."""
+    def keep_up(self) -> None:
+        """From now on no step is late: the program has the scaler, and may read it at any time."""
         self.catch_up()
-        self._has_shown_scaler = True
-        return self.scaler
+        self._must_keep_up = True
 
     def gradients(self) -> Gradients:
         return self._target.gradients()
@@ -442,9 +442,10 @@ class Stepper:
         )
 
     def _checked_if_finite(self, plain: Passes) -> Checked | None:
-        gradients = self.gradients()
+        gradients, started = self.gradients(), time.perf_counter()
         if self.scaler.enabled and not gradients.all_finite(gradients.every, plain.losses.all()):
             return None
+        self._waits.note(time.perf_counter() - started)
         self.stage = checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
         return checked
 
@@ -464,14 +465,16 @@ class Stepper:
         """Nothing but the next step may depend on a late step's verdict."""
         policy = scope.process.policy
         is_unedited = self.is_implicit and policy is not None and policy.dtype == FASTEST
-        is_watched = self._has_shown_scaler or self.observers or all_steppers.observers
+        is_watched = self._must_keep_up or self.observers or all_steppers.observers
         is_unscaled = plain.outside == _TRUE and not self.scaler.dynamic
         return is_unedited and is_unscaled and self.skips.is_calm and not is_watched
 
     def _updating_late(self, plain: Passes) -> Updating | None:
         """A step that leaves its check to MXNet's engine; see late.py."""
+        if not (self._waits.are_long and self._may_be_late(plain)):
+            return None
         # After a skip, a sum of gradients has to be zeroed before the next pass adds to it.
-        if not self._may_be_late(plain) or (gradients := self.gradients()).has_sums:
+        if (gradients := self.gradients()).has_sums:
             return None
         saved = [*models.latest_first(), *(x.saved_statistics() for x in _with_recent([self]))]
         backups = [each for x in saved for each in x.before_batch.backups(x.statistics)]
@@ -479,6 +482,7 @@ class Stepper:
             update = self._target.guarded_update(Guard(plain.losses.all(), backups))
         if update is None:
             return None
+        self._waits.note_late_step()
         late = LateStep(update.verdict, gradients.names, self.scaler, self.skips)
         result = cast(StepResult, LateResult(late))
         remember = partial(setattr, self, "_late", late)
