@@ -1,7 +1,7 @@
 """Keeping the pages of one step's arrays for the next step.
 
-MXNet has no memory pool on a CPU. glibc hands freed pages back to the system, so a model of middling
-size faults thousands of them in again in every step, which can take a quarter of its time.
+MXNet has no memory pool on a CPU. glibc hands freed pages back to the system, so a model of
+middling size faults thousands of them in again in every step, which can take a quarter of its time.
 """
 
 from __future__ import annotations

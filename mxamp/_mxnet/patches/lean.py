@@ -23,7 +23,7 @@ _PLAIN_INVOKE = _REGISTER._imperative_invoke
 _HANDLE = ctypes.c_void_p
 _HANDLES, _NUMBERS = ctypes.POINTER(_HANDLE), ctypes.POINTER(ctypes.c_int)
 _CLASSIC, _NUMPY = mx.nd.NDArray, mx.np.ndarray
-_BLOCK, _DEFAULT_DEVICE = mx.gluon.HybridBlock, mx.Context._default_ctx
+_BLOCK = mx.gluon.HybridBlock
 _PLAIN_FORWARD = _BLOCK.forward
 _DENSE = frozenset({_CLASSIC, _NUMPY})
 
@@ -72,7 +72,7 @@ def _checking_kinds(name: str, kind: type) -> Replacement:
 
 def lean_forward(block: Any, x: Any, *args: Any) -> Any:
     """HybridBlock's own asks each input twice for its device, and then makes that the default."""
-    ctx = getattr(_DEFAULT_DEVICE, "value", None)
+    ctx = getattr(mx.Context._default_ctx, "value", None)
     arrays = (x, *[y for each in args for y in (each if type(each) is list else (each,))])
     if ctx is None or not _DENSE.issuperset(map(type, arrays)):
         return _PLAIN_FORWARD(block, x, *args)

@@ -109,6 +109,9 @@ class LateResult:
     def __iter__(self) -> Iterator[object]:
         return iter(self._result())
 
+    def __len__(self) -> int:
+        return len(StepResult._fields)
+
     def __getitem__(self, index: int) -> object:
         return self._result()[index]
 

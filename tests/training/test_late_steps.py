@@ -1,0 +1,411 @@
+"""Under the switch, a step leaves its check to MXNet's engine. The numbers must not tell."""
+
+import copy
+import gc
+import itertools
+import pickle
+import threading
+import weakref
+
+import mxamp
+from mxamp.kernels import native
+from mxamp.tools.run import switched_on
+from mxamp.training.step import outcome
+from mxamp.training.step.late import LateResult, Waits
+
+import mxnet as mx
+import numpy as np
+import pytest
+from interrupts import interrupted
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from support import slow_unless
+
+pytestmark = pytest.mark.skipif(isinstance(native.load(), str), reason="needs the native kernels")
+CALM, STEPS = 2, 16
+# Some skips come when steps are late, and some just after another, when they are not.
+FAULTS = {7: "data", 8: "gradient", 11: "gradient", 14: "loss"}
+
+
+@pytest.fixture(autouse=True)
+def late_early(monkeypatch):
+    monkeypatch.setattr(outcome, "CALM_STEPS", CALM)
+    monkeypatch.setattr(Waits, "SHORT", 0)
+    monkeypatch.setenv("MXAMP_KERNELS", "native")
+
+
+def network(hybridize=True):
+    mx.random.seed(1)
+    net = nn.HybridSequential()
+    net.add(nn.Conv2D(16, 3, in_channels=16, use_bias=False), nn.BatchNorm(in_channels=16))
+    net.add(nn.Activation("tanh"), nn.Dense(3, in_units=64))
+    net.initialize(mx.init.Xavier())
+    net.hybridize(hybridize)
+    return net
+
+
+def batch(step, fault=None):
+    values = np.random.RandomState(step).randn(4, 16, 4, 4)
+    values[0, 0, 0, 0] = np.nan if fault == "data" else 0
+    return nd.array(values)
+
+
+def backward(net, step, fault=None):
+    with autograd.record():
+        scores = net(batch(step, fault))
+        loss = (scores - 1).square().mean(axis=1)
+        if fault == "gradient":  # a root at zero, so the loss is finite
+            loss = loss + (net[-1].bias.data() * 0).sum().sqrt()
+        if fault == "loss":  # and the gradients are finite
+            loss = loss + nd.array([np.inf])
+    loss.backward()
+    return loss
+
+
+def values_of(net):
+    return [param.data().asnumpy() for param in net.collect_params().values()]
+
+
+def assert_same(found, expected, tolerance=2e-5):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected):
+        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, equal_nan=False)
+
+
+def is_late(result):
+    return type(result) is LateResult
+
+
+def calm_trainer(optimizer="sgd", **settings):
+    """A network and a Trainer under the switch, whose next step may be late."""
+    net = network()
+    trainer = gluon.Trainer(net.collect_params(), optimizer, settings or None)
+    for step in range(6):
+        backward(net, step)
+        trainer.step(4)
+    return net, trainer
+
+
+@pytest.mark.parametrize("hybridize", [True, False])
+@pytest.mark.parametrize("optimizer", ["sgd", "nag", "adam", "adagrad", "rmsprop", "lamb"])
+def test_the_weights_are_those_of_stock_mxnet_without_the_bad_batches(optimizer, hybridize):
+    def train(is_stock):
+        net, schedule = network(hybridize), mx.lr_scheduler.FactorScheduler(2, 0.7, base_lr=0.01)
+        settings = {"lr_scheduler": schedule, "wd": 0.01}
+        settings.update({"momentum": 0.9} if optimizer in ("sgd", "nag") else {})
+        trainer, results = gluon.Trainer(net.collect_params(), optimizer, settings), []
+        for step in range(STEPS):
+            if not (is_stock and FAULTS.get(step) == "data"):
+                backward(net, step, FAULTS.get(step))  # which leaves its statistics
+            if is_stock:
+                nd.waitall()
+            if not (is_stock and step in FAULTS):
+                results.append(trainer.step(4))
+        return values_of(net), trainer, results
+
+    expected, _, _ = train(is_stock=True)
+    mxamp.init("fastest", auto=True)
+    found, trainer, results = train(is_stock=False)
+    assert_same(found, expected)
+    assert [step for step, x in enumerate(results) if is_late(x)] == [5, 6, 7, 11, 14]
+    reasons = {step: x.reason for step, x in enumerate(results) if not x.applied}
+    assert reasons == {7: "loss", 8: "gradient", 11: "gradient", 14: "loss"}
+    assert results[11].non_finite == tuple(x.name for x in trainer._params if x.shape == (3,))
+    assert results[14].non_finite == ()
+    scaler = trainer.loss_scaler
+    assert (scaler.steps, scaler.skipped_steps, trainer.optimizer.num_update) == (STEPS, 4, 12)
+
+
+class Gate(autograd.Function):
+    """Its backward pass goes on only when the test lets it."""
+
+    def __init__(self):
+        super().__init__()
+        self.opened, self.was_opened_in_time = threading.Event(), None
+
+    def forward(self, x):
+        return x + 0
+
+    def backward(self, head):
+        self.was_opened_in_time = self.opened.wait(20)
+        return head
+
+
+def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass():
+    mxamp.init("fastest", auto=True)
+    (net, trainer), gate = calm_trainer(), Gate()
+    before = values_of(net)
+    with autograd.record():
+        loss = gate(net(batch(9))).square().mean(axis=1)
+    loss.backward()
+    trainer.step(4)
+    assert np.isfinite(loss.asnumpy()).all()
+    gate.opened.set()
+    assert not np.array_equal(values_of(net)[0], before[0])
+    assert gate.was_opened_in_time
+
+
+def test_a_model_that_is_saved_straight_after_a_skip_is_the_last_good_one(tmp_path):
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer()
+    before = values_of(net)
+    backward(net, 9, "data")
+    assert is_late(trainer.step(4))
+    net.save_parameters(str(tmp_path / "net.params"))
+    assert_same([x.asnumpy() for x in nd.load(str(tmp_path / "net.params")).values()], before, 0)
+
+
+def saved_count(trainer, path):
+    trainer.save_states(path)
+    other = gluon.Trainer(network().collect_params(), "adam")
+    other.load_states(path)
+    assert other.loss_scaler.skipped_steps == 1
+    return other.optimizer.num_update
+
+
+READINGS = {
+    "optimizer": lambda trainer, _: trainer.optimizer.num_update,
+    "learning rate": lambda trainer, _: round(trainer.learning_rate * 1000),
+    "scaler": lambda trainer, _: trainer.loss_scaler.steps - trainer.loss_scaler.skipped_steps,
+    "pickle": lambda trainer, _: pickle.loads(pickle.dumps(trainer)).optimizer.num_update,
+    "states": saved_count,
+}
+
+
+class Rising(mx.lr_scheduler.LRScheduler):
+    def __call__(self, num_update):
+        return num_update / 1000
+
+
+@pytest.mark.parametrize("reading", READINGS)
+def test_a_trainer_never_shows_a_skipped_update_as_counted(reading, tmp_path):
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer("adam", lr_scheduler=Rising())
+    backward(net, 9, "gradient")
+    assert is_late(trainer.step(4))
+    assert READINGS[reading](trainer, tmp_path / "trainer.states") == 6
+
+
+def test_a_late_skip_does_not_undo_states_that_were_loaded_since(tmp_path):
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer("adam")
+    trainer.save_states(tmp_path / "trainer.states")
+    backward(net, 9, "gradient")
+    assert is_late(trainer.step(4))
+    trainer.load_states(tmp_path / "trainer.states")
+    assert (trainer.loss_scaler.steps, trainer.loss_scaler.skipped_steps) == (6, 0)
+
+
+def test_a_late_result_reads_as_a_step_result():
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer()
+    backward(net, 9, "loss")
+    result, expected = trainer.step(4), mxamp.StepResult(False, 1.0, "loss", ())
+    assert is_late(result)
+    assert result == expected
+    assert expected == result
+    assert (tuple(result), result[2], repr(result)) == (expected, "loss", repr(expected))
+    assert (len(result), hash(result), bool(result)) == (4, hash(expected), True)
+    assert type(copy.deepcopy(result)) is mxamp.StepResult
+
+
+def test_the_summary_counts_the_last_step_of_a_model_that_is_gone(capsys):
+    with switched_on("fastest", (), None):
+        net, trainer = calm_trainer()
+        backward(net, 9, "loss")
+        assert is_late(trainer.step(4))
+        weight = weakref.ref(net[0].weight)
+        del net, trainer
+        while gc.collect():
+            pass
+        assert weight() is None
+    assert "7 steps, 1 skipped" in capsys.readouterr().err
+
+
+def test_arrays_in_onednns_layouts_are_checked_and_updated():
+    """Inference reorders a weight in place, and a view of a convolution's result is reordered."""
+
+    def train():
+        net, results = network(hybridize=False)[0], []
+        trainer = gluon.Trainer(net.collect_params(), "sgd", {"momentum": 0.9})
+        for step in range(12):
+            with autograd.record():
+                loss = net(batch(step)).reshape(-1)
+            loss.backward()
+            result = net(batch(0))
+            if step % 2:
+                result.wait_to_read()
+                nd.waitall()
+            results.append(trainer.step(4))
+        return values_of(net), results
+
+    expected, _ = train()
+    mxamp.init("fastest", auto=True)
+    found, results = train()
+    assert all(map(is_late, results[5:]))
+    assert_same(found, expected)
+
+
+class Failing(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        self.assign(out_data[0], req[0], in_data[0])
+
+    def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+        self.assign(in_grad[0], req[0], out_grad[0] + nd.random.normal(0, -1, out_grad[0].shape))
+
+
+@mx.operator.register("failing_backward")
+class FailingProperties(mx.operator.CustomOpProp):
+    def create_operator(self, ctx, shapes, dtypes):
+        return Failing()
+
+
+def test_an_operator_that_fails_is_reported_and_costs_only_its_step():
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer()
+    before = values_of(net)
+    with autograd.record():
+        loss = nd.Custom(net(batch(9)), op_type="failing_backward")
+    loss.backward()
+    result = trainer.step(4)
+    with pytest.raises(mx.MXNetError, match="scale parameter"):
+        result.applied  # noqa: B018 (reading it waits)
+    assert (result.applied, trainer.optimizer.num_update) == (False, 6)
+    assert_same(values_of(net), before, 0)
+
+
+@pytest.mark.parametrize("fault", [None, "gradient"])
+@pytest.mark.parametrize("stride", [23, slow_unless(False, 1)])
+def test_an_exception_at_any_line_of_a_step_that_follows_a_late_one(fault, stride):
+    def ending(line):
+        net, trainer = calm_trainer("adam")
+        backward(net, 6, fault)
+        trainer.step(4)
+        backward(net, 7)
+        if was_stopped := interrupted(lambda: trainer.step(4), line):
+            trainer.step(4)
+        counts = trainer.loss_scaler.state_dict(), trainer.optimizer.num_update
+        return was_stopped, counts, values_of(net)
+
+    mxamp.init("fastest", auto=True)
+    _, expected_counts, expected = ending(0)
+    for line in itertools.count(1, stride):
+        was_stopped, counts, found = ending(line)
+        assert counts == expected_counts, line
+        assert_same(found, expected, 0)
+        if not was_stopped:
+            break
+    assert line > 200
+
+
+def test_two_trainers_of_one_loss_both_keep_their_statistics():
+    mxamp.init("fastest", auto=True)
+    net = network()
+    trainers = [gluon.Trainer(part.collect_params(), "sgd") for part in (net[3], net[:3])]
+    for step in range(7):
+        before = values_of(net)
+        backward(net, step, "data" if step == 6 else None)
+        results = [trainer.step(4) for trainer in trainers]
+    assert all(map(is_late, results))
+    assert_same(values_of(net), before, 0)
+
+
+def test_a_scalar_loss_of_the_numpy_front_end():
+    mx.npx.set_np()
+    mxamp.init("fastest", auto=True)
+    net = nn.Dense(1, in_units=1, use_bias=False, weight_initializer="ones")
+    net.initialize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
+    for extra in [0] * 7 + [np.inf]:
+        with autograd.record():
+            loss = net(mx.np.ones((1, 1))).sum() + extra
+        loss.backward()
+        result = trainer.step(1)
+    assert is_late(result)
+    assert net.weight.data().item() == -6
+
+
+@pytest.mark.parametrize("has_buckets", [False, True])
+def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets):
+    def symbol(_=None):
+        hidden = mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, name="norm")
+        scores = mx.sym.FullyConnected(hidden.mean(axis=(2, 3)), num_hidden=3, name="scores")
+        return mx.sym.SoftmaxOutput(scores, name="softmax"), ["data"], ["softmax_label"]
+
+    def train(is_stock):
+        mx.random.seed(1)
+        module = mx.mod.BucketingModule(symbol, 4) if has_buckets else mx.mod.Module(symbol()[0])
+        labels, results = [("softmax_label", (4,))], []
+        module.bind([("data", (4, 16, 4, 4))], labels)
+        module.init_params(mx.init.Xavier())
+        module.init_optimizer(optimizer="adam")
+        for step in [x for x in range(12) if not (is_stock and x in (7, 11))]:
+            data = batch(step, "data" if step in (7, 11) else None)
+            data = data[:, :, : 4 - step % 2 * has_buckets]
+            shapes = {"provide_data": [("data", data.shape)], "provide_label": labels}
+            module.forward_backward(
+                mx.io.DataBatch([data], [nd.arange(4) % 3], bucket_key=data.shape[2], **shapes)
+            )
+            if is_stock:
+                nd.waitall()
+            results.append(module.update())
+        return [x.asnumpy() for part in module.get_params() for x in part.values()], results
+
+    expected, _ = train(is_stock=True)
+    mxamp.init("fastest", auto=True)
+    found, results = train(is_stock=False)
+    assert_same(found, expected)
+    assert [(is_late(x), x.applied) for x in (results[7], results[11])] == [(True, False)] * 2
+
+
+REASONS_TO_WAIT = {
+    "none": lambda net, trainer, _: None,
+    "init_trainer": lambda net, trainer, _: mxamp.init_trainer(trainer),
+    "scaler": lambda net, trainer, _: trainer.loss_scaler,
+    "monitor": lambda net, trainer, path: mxamp.Monitor(None, path / "run.html"),
+    "bfloat16": lambda net, trainer, _: mxamp.init("bfloat16"),
+    "sums": lambda net, trainer, _: setattr(net[-1].bias, "grad_req", "add"),
+    "short waits": lambda net, trainer, _: setattr(Waits, "SHORT", 3600),
+}
+
+
+@pytest.mark.parametrize("reason", [*REASONS_TO_WAIT, "stock optimizer", "portable"])
+def test_a_step_waits_if_anything_needs_its_verdict_or_cannot_do_without(
+    reason, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MXAMP_KERNELS", "portable" if reason == "portable" else "native")
+    mxamp.init("fastest", auto=True)
+    net = network()
+    trainer = gluon.Trainer(net.collect_params(), "ftml" if "optimizer" in reason else "sgd")
+    kept = REASONS_TO_WAIT.get(reason, lambda *_: None)(net, trainer, tmp_path)
+    for step in range(8):
+        backward(net, step, "gradient" if step == 7 else None)
+        result = trainer.step(4)
+    if reason == "monitor":
+        kept.close()
+    assert (is_late(result), result.applied) == (reason == "none", False)
+    assert all(np.isfinite(each).all() for each in values_of(net))
+
+
+def test_a_sparse_gradient_is_waited_for():
+    mxamp.init("fastest", auto=True)
+    net = nn.Embedding(5, 1, sparse_grad=True, weight_initializer="zeros")
+    net.initialize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
+    for step in range(10):
+        with autograd.record():
+            loss = net(nd.array([step % 5]))
+        loss.backward()
+        assert not is_late(trainer.step(1))
+    assert net.weight.data().asnumpy().ravel().tolist() == [-2] * 5
+
+
+def test_waits_that_have_become_short_are_noticed(monkeypatch):
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer()
+    monkeypatch.setattr(Waits, "SHORT", 3600)
+    lates = []
+    for _ in range(104):
+        backward(net, 0)
+        lates.append(is_late(trainer.step(4)))
+    assert lates == [True] * 99 + [False] * 5
