@@ -152,7 +152,7 @@ def precision(
         policy = None if dtype is None else base_policy().with_dtype(dtype)
         stack.callback(setattr, thread, "owner", thread.owner)
         thread.owner = thread.owner._replace(is_model=True)
-        thread.scopes.append(scope.Scope(policy, cast_model))
+        thread.scopes.append(scope.Scope(policy, cast_model, {}))
         stack.callback(thread.scopes.pop)
         yield
         if scope.process.has_recorded_float16:

@@ -65,6 +65,11 @@ class Call(NamedTuple):
     feeds_images: bool = False  # it reaches an operator that can take its channels last
     may_need_second_derivative: bool = False
     keeps_order: bool = False  # a substitute must take the operands in the order given
+    is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy
+
+    @property
+    def may_stay_low(self) -> bool:
+        return self.in_graph or self.is_widened
 
 
 # apply(op, *inputs, **attrs) runs an operator, or makes its graph node.

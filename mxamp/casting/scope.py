@@ -19,6 +19,7 @@ from mxamp.casting.policy import Policy
 class Scope(NamedTuple):
     policy: Policy | None  # None turns casting off
     in_cast_model: bool
+    notes: dict[Any, Any]  # for whatever must not outlast it
 
 
 class Owner(NamedTuple):
@@ -60,12 +61,14 @@ class _ProcessState:
     is_automatic: bool = False
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
+    has_low_results: bool = False  # until then, no call need look for one; see low_results.py
     has_input_gradients: bool = False  # since the last step, for arrays that are no parameters
     observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 
     def close(self) -> None:
         self.policy, self.exclusions = None, ()
         self.is_automatic = self.has_recorded_float16 = self.has_input_gradients = False
+        self.has_low_results = False
 
 
 @dataclass

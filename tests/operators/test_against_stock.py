@@ -5,6 +5,7 @@ import math
 
 import mxamp
 from mxamp.casting import backends
+from mxamp.casting.hooks import low_results
 
 import mxnet as mx
 import numpy as np
@@ -246,6 +247,14 @@ def test_training_agrees(name, flags, grad_req, form):
     if flags == {}:  # the profiler cuts short the names of operators that run in bulk
         ops -= {"activation"} if form[0] == "fastest" else set()  # MXNet's GELU is as fast
         assert {f"_mxamp_{op}" for op in ops} <= set(ran)
+
+
+@pytest.mark.parametrize("form", ["bfloat16"], indirect=True)
+@pytest.mark.parametrize("grad_req", ["add", slow_unless(False, "frozen")])
+@pytest.mark.parametrize("name", MODELS)
+def test_single_calls_agree_when_their_results_are_kept_low(name, grad_req, form, monkeypatch):
+    monkeypatch.setattr(low_results, "MIN_VALUES", 1)
+    test_training_agrees(name, None, grad_req, form)
 
 
 @pytest.mark.parametrize("name", MODELS)

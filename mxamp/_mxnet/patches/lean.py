@@ -22,7 +22,8 @@ _REGISTER = sys.modules["mxnet.ndarray.register"]
 _PLAIN_INVOKE = _REGISTER._imperative_invoke
 _HANDLE = ctypes.c_void_p
 _HANDLES, _NUMBERS = ctypes.POINTER(_HANDLE), ctypes.POINTER(ctypes.c_int)
-_CLASSIC, _NUMPY = mx.nd.NDArray, mx.np.ndarray
+_CLASSIC: Any = mx.nd.NDArray
+_NUMPY = mx.np.ndarray
 _BLOCK = mx.gluon.HybridBlock
 _PLAIN_FORWARD = _BLOCK.forward
 _DENSE = frozenset({_CLASSIC, _NUMPY})
@@ -99,7 +100,7 @@ def _reshaping() -> Replacement:
     plain = _CLASSIC.reshape
 
     @wraps(plain)
-    def reshape(array: NDArray, *shape: Any, **options: Any) -> NDArray:
+    def reshape(array: Any, *shape: Any, **options: Any) -> NDArray:
         extents = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
         if type(array) is _CLASSIC and not options and {*map(type, extents)} == {int}:
             handle, wanted = _HANDLE(), (ctypes.c_int64 * len(extents))(*extents)

@@ -26,7 +26,7 @@ def call_function(
         inputs = tuple(map(_widened, inputs))
     # An unedited script's `backward` gets the true gradient, which float16 could not hold.
     sees_truth = scope.process.is_automatic and mx.autograd.is_recording()
-    backward_scope = scope.Scope(scope.WIDENING if sees_truth else policy, in_cast_model=False)
+    backward_scope = scope.Scope(scope.WIDENING if sees_truth else policy, False, {})
     outer, exclusions, own_backward = thread.owner, thread.exclusions, function.backward
     owner = outer._replace(is_model=True) if policy else outer
 

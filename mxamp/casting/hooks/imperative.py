@@ -23,7 +23,7 @@ from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for
 from mxamp.casting.backends.interface import Backend, with_accumulating_cast
 from mxamp.casting.decisions import Decision, Form
-from mxamp.casting.hooks import owners, shortcut
+from mxamp.casting.hooks import low_results, owners, shortcut
 from mxamp.casting.hooks.shared_weights import for_this_use
 from mxamp.casting.lowering import Call, Operand, Substitute, ValueType, stored
 from mxamp.casting.policy import Policy, Role, wide_positions
@@ -85,7 +85,8 @@ def _run_under(
         policy = scope.WIDENING  # given bfloat16, some operators corrupt the heap
     elif op not in table.PRODUCTS and op not in policy.low and not any(x in LOW for x in dtypes):
         has_own_operators = policy.dtype in ("bfloat16", FASTEST) and out is None
-        if not (scope.thread.observer or (has_own_operators and op in FASTER_ALONE)):
+        may_gain = op in FASTER_ALONE or low_results.kept_array_of(inputs) is not None
+        if not (scope.thread.observer or (has_own_operators and may_gain)):
             return run(inputs, out)
     if op in ("dot", "_np_dot") and inputs[0] is inputs[1] and inputs[0].ndim == 1:
         policy = scope.WIDENING  # a squared norm, as in gradient clipping
@@ -149,7 +150,9 @@ def run_cast(
         # A gradient penalty starts from an input that was given a gradient.
         scope.process.has_input_gradients |= inputs[0].grad is not None
         use = use._replace(may_need_second_derivative=scope.process.has_input_gradients)
-    lowering = lower(backend, policy, use)
+    kept = low_results.kept_array_of(inputs)
+    low = low_results.lowering_for(backend, policy, use, kept is not None) if out is None else None
+    lowering = low or lower(backend, policy, use)
     observer, name = scope.current_observer(), layer or scope.thread.owner.prefix + op.lower()
     layers = (
         Decision(backend, policy, use, lowering, [(name, op)]).layers(Form.SINGLE)
@@ -166,11 +169,15 @@ def run_cast(
     if is_recording and not set(dtypes).isdisjoint(LOW):
         # It was lowered for the low weights that these stand for, so that every use runs alike.
         inputs = [shared_weight(backend, x) for x in inputs]
+    if low and kept is not None:
+        inputs = [low_results.narrowed_into(kept, inputs[0]), *inputs[1:]]
     wanted = zip(inputs, lowering.inputs)
     inputs = [cast_array(backend, x, want, lowering.is_native) for x, want in wanted]
     if lowering.substitute:
         run = partial(_run_substitute, lowering.substitute, attrs)
     result = run(inputs, None)
+    if low:
+        return low_results.widened(result)
     outputs = result if isinstance(result, list) else [result]
     for number, y in enumerate(() if lowering.is_native else outputs):
         want = lowering.output_type(number)

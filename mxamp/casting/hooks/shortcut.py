@@ -17,6 +17,7 @@ from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope, table
 from mxamp.casting.decisions import Layer
+from mxamp.casting.hooks import low_results
 from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS
 from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
@@ -61,6 +62,8 @@ def key_of(arrays: Iterable[NDArray], *more: Hashable) -> Hashable:
 
 def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> bool:
     if not is_open():
+        return False
+    if scope.process.has_low_results and low_results.kept_array_of(inputs) is not None:
         return False
     if op not in _MAY_CHANGE:
         return True

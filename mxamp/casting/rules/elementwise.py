@@ -32,9 +32,10 @@ def followed(site: Site) -> Lowering | None:
 
 
 @rule("Activation", "elemwise_add", "broadcast_add", "_npi_add")
-def _on_channels_last(site: Site) -> Lowering | None:
-    """Only one of mxamp's operators can sum the gradients of its users quickly."""
-    are_fit = all(x.is_channels_last and x.dtype == BFLOAT16 for x in site.operands)
+def _among_own_operators(site: Site) -> Lowering | None:
+    """Only one of mxamp's operators can sum its users' gradients quickly, or be widened alone."""
+    is_alone = site.call.is_widened
+    are_fit = all((x.is_channels_last or is_alone) and x.dtype == BFLOAT16 for x in site.operands)
     if not (are_fit and site.can_be_native() and len(set(site.shapes)) == 1):
         return None
     if site.call.op != "Activation":
