@@ -35,11 +35,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--dtype", default="fastest")
     parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--pairs", type=int, default=1, help="of processes")
     options = parser.parse_args()
     print("\n".join(f"{label}: {value}" for label, value in facts()))
     print(f"\n{'':28}{HEADING}")
     for name in options.only:
-        result = compare(partial(plain_step, name), options.dtype, options.turns)
+        result = compare(partial(plain_step, name), options.dtype, options.turns, options.pairs)
         is_slower = (
             result.speedup < 0.95
             if result.stock_ms > 2

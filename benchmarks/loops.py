@@ -123,7 +123,8 @@ LOOPS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=5, help="of processes")
     parser.add_argument(
         "--default-threads", action="store_true", help="leave OMP_NUM_THREADS unset"
     )
@@ -133,7 +134,8 @@ def main() -> None:
         os.environ["BENCH_DEFAULT_THREADS"] = os.environ.pop("OMP_NUM_THREADS")
     print(f"\n{'One epoch':28}{HEADING}")
     for name in options.only:
-        print(f"{name:28}{compare(partial(loop, name), 'fastest', options.turns)}", flush=True)
+        result = compare(partial(loop, name), "fastest", options.turns, options.pairs)
+        print(f"{name:28}{result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -50,8 +50,17 @@ def serve(pipe: Any, make_step: Callable[[], Callable[[], None]], dtype: str) ->
         silence.enter_context(redirect_stderr(io.StringIO()))
 
 
-def compare(make_step: Callable[[], Callable[[], None]], dtype: str, turns: int) -> Result:
-    """`make_step` is pickled, and returns a function that finishes one step."""
+def compare(
+    make_step: Callable[[], Callable[[], None]], dtype: str, turns: int, pairs: int = 1
+) -> Result:
+    """`make_step` is pickled, and returns a function that finishes one step.
+
+    A process can be a tenth slower than its twin for all its life, so short steps need many pairs.
+    """
+    return Result(*np.median([compare_once(make_step, dtype, turns) for _ in range(pairs)], axis=0))
+
+
+def compare_once(make_step: Callable[[], Callable[[], None]], dtype: str, turns: int) -> Result:
     context, pipes, workers = multiprocessing.get_context("spawn"), [], []
     for each in ("", dtype):
         ours, theirs = context.Pipe()

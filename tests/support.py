@@ -99,6 +99,17 @@ def operators_run():
             counts[op] += row["Count"]
 
 
+def python_operator_calls(work):
+    """How often `work` calls one of the functions that MXNet generates for its operators."""
+    codes = []
+    sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return sum(x.co_filename == "<string>" and "_imperative_invoke" in x.co_names for x in codes)
+
+
 def parameter(values, dtype="float32", ctx=None, name="w", **options):
     values = np.atleast_1d(values)
     param = mx.gluon.Parameter(name, shape=values.shape, **options)

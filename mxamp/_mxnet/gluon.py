@@ -76,10 +76,14 @@ def has_stock_code(block: Any) -> bool:
 
 
 class TracedBlock(mx.gluon.HybridBlock):
-    """A hybridized stand-in for a block, which it neither changes nor keeps alive."""
+    """A hybridized stand-in for a block, which it neither changes nor keeps alive.
 
-    def __init__(self, block: Block) -> None:
+    MXNet records the operators of an inlined one singly, so it can be differentiated twice.
+    """
+
+    def __init__(self, block: Block, is_inlined: bool = False) -> None:
         super().__init__(prefix="")
+        self.is_inlined, self._flags = is_inlined, [("inline_limit", 2**20)] * is_inlined
         self._source, self._active = weakref.ref(block), True
         self._params.update(block.collect_params())
 

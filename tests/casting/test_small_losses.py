@@ -1,7 +1,5 @@
 """Gluon's own losses in one call give, bit for bit, what stock MXNet's separate calls give."""
 
-import sys
-
 import mxamp
 from mxamp.casting.hooks.small_losses import SMALL_LOSSES
 
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 from mxnet import autograd, nd
 from mxnet.gluon import loss
+from support import python_operator_calls
 
 SCORES, ROWS, LABELS = (6, 5), (6, 1), "labels"
 CASES = [
@@ -39,18 +38,6 @@ def results(block, shapes):
         value = block(*(array * 1 for array in arrays))
     value.backward()
     return [x.asnumpy() for x in (value, block(*arrays), *arrays, *(x.grad for x in arrays))]
-
-
-def python_operator_calls(work):
-    files = []
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
-    )
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-    return files.count("<string>")  # MXNet generates its operators' functions
 
 
 @pytest.mark.parametrize(("kind", "settings", "shapes"), CASES)

@@ -38,6 +38,7 @@ from mxamp.casting.graph_pass import (
 )
 from mxamp.casting.hooks import shortcut, stepwise
 from mxamp.casting.hooks.imperative import refuse_low_statistics, shared_weight
+from mxamp.casting.hooks.stock_graphs import NeedsSingleCalls
 from mxamp.casting.policy import Policy
 from mxamp.casting.weight_budget import as_over_budget, over_budget
 from mxamp.casting.weight_cache import WeightCache
@@ -182,6 +183,8 @@ class _Variants:
             return self._run_stepwise(graph, policy, arrays, scope.thread.tap)
         key = setting, tuple(array.shape for array in data if is_particular or observer)
         variant, layers = self._by_shapes.get(key) or self._add(block, key, arrays)
+        if isinstance(block, TracedBlock) and block.is_inlined and not variant.is_unchanged:
+            raise NeedsSingleCalls
         if observer:
             observer(layers)
         if shortcut_key and variant.is_unchanged:
