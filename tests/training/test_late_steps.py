@@ -202,6 +202,7 @@ def test_a_late_result_reads_as_a_step_result():
     backward(net, 9, "loss")
     result, expected = trainer.step(4), mxamp.StepResult(False, 1.0, "loss", ())
     assert is_late(result)
+    assert isinstance(result, mxamp.StepResult)
     assert result == expected
     assert expected == result
     assert (tuple(result), result[2], repr(result)) == (expected, "loss", repr(expected))

@@ -103,6 +103,11 @@ class LateResult:
     def __init__(self, step: LateStep) -> None:
         self._result = step.result
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Which kind a step returns depends on a timing, so `isinstance` must not tell."""
+        return StepResult
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._result(), name)
 
