@@ -139,5 +139,6 @@ def _multiplications(call: Call) -> int:
         keys = math.prod(second) if call.op.endswith("qk") else first
         queries = shapes[0][0] if call.op.endswith("qk") else second[1]
         return keys // (3 if "selfatt" in call.op else 2) * queries
-    is_transposed = is_set(call.attrs, "transpose_b") and len(second) > 1
-    return first * second[-2 if is_transposed else -1]
+    if len(second) == 1:  # two vectors, as in a gradient's norm, are no layer's work
+        return first if len(shapes[0]) > 1 else 0
+    return first * second[-2 if is_set(call.attrs, "transpose_b") else -1]

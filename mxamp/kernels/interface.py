@@ -51,8 +51,9 @@ class Guarded(NamedTuple):
     """An update that takes place only if its gradients and losses are finite, and never waits."""
 
     actions: Callable[[Hyperparameters], list[Action]]
-    # A flag for each tensor, and then one for the losses. It waits for the update.
-    non_finite: Callable[[], list[bool]]
+    # A flag for each tensor, and then one for the losses. It waits for the update, and gives None
+    # if that never ran, because an operator before it failed.
+    non_finite: Callable[[], list[bool] | None]
 
 
 class Update(ABC):

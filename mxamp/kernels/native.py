@@ -38,6 +38,7 @@ from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 import numpy
 
 _ROW_OUT_OF_RANGE = -2
+_NEVER_RAN = 2  # in place of a guarded update's flags
 _SCAN_ENTRY, _BACKUP_ENTRY = struct.Struct("3q"), struct.Struct("4q")
 _C_FUNCTIONS = (
     *("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"),
@@ -238,9 +239,10 @@ class _Flags:
         self.array = empty((count,), mx.cpu(), "uint8")
         self._bytes = host_bytes(self.array)  # no operator of MXNet's is ever given the array
 
-    def read(self) -> list[bool]:
+    def read(self) -> list[bool] | None:
         self.array.wait_to_read()
-        return list(map(bool, bytes(self._bytes)))
+        flags = bytes(self._bytes)
+        return None if _NEVER_RAN in flags else list(map(bool, flags))
 
 
 def _fail(status: int) -> object:

@@ -52,7 +52,7 @@ class _Plan(NamedTuple):
 class Verdict(NamedTuple):
     """Of an update that checks its own gradients, and that the optimizer has counted already."""
 
-    non_finite: Callable[[], list[bool]]  # for each gradient, and then for the losses; it waits
+    non_finite: Callable[[], list[bool] | None]  # as in `Guarded`
     uncount: Callable[[], None]  # for one that was skipped
 
 

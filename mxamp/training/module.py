@@ -14,6 +14,7 @@ from mxamp._mxnet.arrays import is_sparse, scaled
 from mxamp._mxnet.dtypes import dtype_of
 from mxamp._mxnet.trainers import ModuleParts
 from mxamp._util.agenda import Action, Agenda
+from mxamp._util.callers import is_result_dropped
 from mxamp._util.files import PathLike
 from mxamp._util.mixins import Mixin, mix_in, original_class, overrides
 from mxamp._util.signals import signals_deferred
@@ -218,6 +219,7 @@ class _AmpModule(Mixin, _Module):
         if is_idle or not self.optimizer_initialized:
             raise AmpError("update() needs init_optimizer() and a backward() before it")
         advice.before_step()
+        stepper.is_result_dropped = is_result_dropped()
         with signals_deferred():
             self.mxamp_stepper.step(ignore_stale=True)
         return self.mxamp_stepper.take_result()

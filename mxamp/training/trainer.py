@@ -22,6 +22,7 @@ from mxamp._mxnet.gluon import (
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.trainers import TrainerParts
 from mxamp._util.agenda import Action, Agenda
+from mxamp._util.callers import is_result_dropped
 from mxamp._util.files import PathLike
 from mxamp._util.mixins import Mixin, original_class, overrides
 from mxamp._util.signals import signals_deferred
@@ -77,6 +78,7 @@ class AmpTrainer(Mixin, _Trainer):
 
     def step(self, *args: Any, **kwargs: Any) -> StepResult:
         """Reduce, check, and then update or skip."""
+        self.mxamp_stepper.is_result_dropped = is_result_dropped()
         with signals_deferred():
             returned = super().step(*args, **kwargs)
         return self._result(returned)
@@ -87,6 +89,7 @@ class AmpTrainer(Mixin, _Trainer):
         is_ready = stepper.is_reduced or stepper.has_undelivered_result
         if self._target.sums_gradients() and not is_ready:
             raise AmpError("update() was called before allreduce_grads(); call that, or step()")
+        stepper.is_result_dropped = is_result_dropped()
         with signals_deferred():
             returned = super().update(*args, **kwargs)
         return self._result(returned)

@@ -117,6 +117,16 @@ def test_a_cast_block_is_explained_as_it_runs_under_init(dtype):
     assert by_name(mxamp.explain(net, x))["dense_fwd"]["dtype"] == "bfloat16"
 
 
+def test_a_product_with_a_vector_counts_once_for_each_value_of_the_matrix():
+    layer, vector = nn.Dense(8, in_units=24, prefix="dense_"), nd.ones(8)
+    net = nn.Sequential()
+    net.add(layer, nn.Lambda(lambda x: nd.dot(x, vector)))
+    net.initialize()
+    with mxamp.autocast("float16"):
+        rows = by_name(mxamp.explain(net, nd.ones((4, 24))))
+    assert rows["dense_fwd"]["share"] == 24 / 25
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="Block and a batch"):
         mxamp.explain(nn.Dense(1))
@@ -134,6 +144,7 @@ for _ in range(3):
     with autograd.record():
         loss = net(nd.ones((16, 24, 8, 8))).mean()
     loss.backward()
+    gluon.utils.clip_global_norm([p.grad() for p in net.collect_params().values()], 1)
     trainer.step(1)
 """
 

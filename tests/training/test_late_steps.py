@@ -1,8 +1,8 @@
 """Under the switch, a step leaves its check to MXNet's engine. The numbers must not tell."""
 
-import copy
 import gc
 import itertools
+import json
 import pickle
 import threading
 import weakref
@@ -10,8 +10,8 @@ import weakref
 import mxamp
 from mxamp.kernels import native
 from mxamp.tools.run import switched_on
-from mxamp.training.step import outcome
-from mxamp.training.step.late import LateResult, Waits
+from mxamp.training.step import late, outcome
+from mxamp.training.step.late import Waits
 
 import mxnet as mx
 import numpy as np
@@ -72,8 +72,19 @@ def assert_same(found, expected, tolerance=2e-5):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance, equal_nan=False)
 
 
-def is_late(result):
-    return type(result) is LateResult
+def steps_late(step, *args):
+    """Calls a Trainer's `step` or a Module's `update` as an unedited script does."""
+    earlier = set(late.results.unheard)
+    step(*args)
+    return not earlier.issuperset(late.results.unheard)
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    """The result of each step, once Python has heard it."""
+    results = []
+    monkeypatch.setattr(late.results, "listeners", [results.append])
+    return results
 
 
 def calm_trainer(optimizer="sgd", **settings):
@@ -88,30 +99,30 @@ def calm_trainer(optimizer="sgd", **settings):
 
 @pytest.mark.parametrize("hybridize", [True, False])
 @pytest.mark.parametrize("optimizer", ["sgd", "nag", "adam", "adagrad", "rmsprop", "lamb"])
-def test_the_weights_are_those_of_stock_mxnet_without_the_bad_batches(optimizer, hybridize):
+def test_the_weights_are_those_of_stock_mxnet_without_the_bad_batches(optimizer, hybridize, heard):
     def train(is_stock):
         net, schedule = network(hybridize), mx.lr_scheduler.FactorScheduler(2, 0.7, base_lr=0.01)
         settings = {"lr_scheduler": schedule, "wd": 0.01}
         settings.update({"momentum": 0.9} if optimizer in ("sgd", "nag") else {})
-        trainer, results = gluon.Trainer(net.collect_params(), optimizer, settings), []
+        trainer, lates = gluon.Trainer(net.collect_params(), optimizer, settings), []
         for step in range(STEPS):
             if not (is_stock and FAULTS.get(step) == "data"):
                 backward(net, step, FAULTS.get(step))  # which leaves its statistics
             if is_stock:
                 nd.waitall()
             if not (is_stock and step in FAULTS):
-                results.append(trainer.step(4))
-        return values_of(net), trainer, results
+                lates.append(steps_late(trainer.step, 4))
+        return values_of(net), trainer, lates
 
     expected, _, _ = train(is_stock=True)
     mxamp.init("fastest", auto=True)
-    found, trainer, results = train(is_stock=False)
+    found, trainer, lates = train(is_stock=False)
     assert_same(found, expected)
-    assert [step for step, x in enumerate(results) if is_late(x)] == [5, 6, 7, 11, 14]
-    reasons = {step: x.reason for step, x in enumerate(results) if not x.applied}
+    assert [step for step, x in enumerate(lates) if x] == [5, 6, 7, 11, 14]
+    reasons = {step: x.reason for step, x in enumerate(heard) if not x.applied}
     assert reasons == {7: "loss", 8: "gradient", 11: "gradient", 14: "loss"}
-    assert results[11].non_finite == tuple(x.name for x in trainer._params if x.shape == (3,))
-    assert results[14].non_finite == ()
+    assert heard[11].non_finite == tuple(x.name for x in trainer._params if x.shape == (3,))
+    assert heard[14].non_finite == ()
     scaler = trainer.loss_scaler
     assert (scaler.steps, scaler.skipped_steps, trainer.optimizer.num_update) == (STEPS, 4, 12)
 
@@ -150,7 +161,7 @@ def test_a_model_that_is_saved_straight_after_a_skip_is_the_last_good_one(tmp_pa
     net, trainer = calm_trainer()
     before = values_of(net)
     backward(net, 9, "data")
-    assert is_late(trainer.step(4))
+    assert steps_late(trainer.step, 4)
     net.save_parameters(str(tmp_path / "net.params"))
     assert_same([x.asnumpy() for x in nd.load(str(tmp_path / "net.params")).values()], before, 0)
 
@@ -182,7 +193,7 @@ def test_a_trainer_never_shows_a_skipped_update_as_counted(reading, tmp_path):
     mxamp.init("fastest", auto=True)
     net, trainer = calm_trainer("adam", lr_scheduler=Rising())
     backward(net, 9, "gradient")
-    assert is_late(trainer.step(4))
+    assert steps_late(trainer.step, 4)
     assert READINGS[reading](trainer, tmp_path / "trainer.states") == 6
 
 
@@ -191,30 +202,43 @@ def test_a_late_skip_does_not_undo_states_that_were_loaded_since(tmp_path):
     net, trainer = calm_trainer("adam")
     trainer.save_states(tmp_path / "trainer.states")
     backward(net, 9, "gradient")
-    assert is_late(trainer.step(4))
+    assert steps_late(trainer.step, 4)
     trainer.load_states(tmp_path / "trainer.states")
     assert (trainer.loss_scaler.steps, trainer.loss_scaler.skipped_steps) == (6, 0)
 
 
-def test_a_late_result_reads_as_a_step_result():
+def assigned(trainer):
+    result = trainer.step(4)
+    return result
+
+
+def after_reducing(trainer):
+    trainer.allreduce_grads()
+    return trainer.update(4)
+
+
+USES = {
+    "assigned": assigned,
+    "returned": lambda trainer: trainer.step(4),
+    "argument": lambda trainer: max([trainer.step(batch_size=4)]),
+    "unpacked arguments": lambda trainer: trainer.step(*[4]),
+    "update": after_reducing,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_step_whose_result_is_used_returns_a_real_one(use):
     mxamp.init("fastest", auto=True)
     net, trainer = calm_trainer()
     backward(net, 9, "loss")
-    result, expected = trainer.step(4), mxamp.StepResult(False, 1.0, "loss", ())
-    assert is_late(result)
-    assert isinstance(result, mxamp.StepResult)
-    assert result == expected
-    assert expected == result
-    assert (tuple(result), result[2], repr(result)) == (expected, "loss", repr(expected))
-    assert (len(result), hash(result), bool(result)) == (4, hash(expected), True)
-    assert type(copy.deepcopy(result)) is mxamp.StepResult
+    assert json.dumps(USES[use](trainer)) == '[false, 1.0, "loss", []]'
 
 
 def test_the_summary_counts_the_last_step_of_a_model_that_is_gone(capsys):
     with switched_on("fastest", (), None):
         net, trainer = calm_trainer()
         backward(net, 9, "loss")
-        assert is_late(trainer.step(4))
+        assert steps_late(trainer.step, 4)
         weight = weakref.ref(net[0].weight)
         del net, trainer
         while gc.collect():
@@ -227,7 +251,7 @@ def test_arrays_in_onednns_layouts_are_checked_and_updated():
     """Inference reorders a weight in place, and a view of a convolution's result is reordered."""
 
     def train():
-        net, results = network(hybridize=False)[0], []
+        net, lates = network(hybridize=False)[0], []
         trainer = gluon.Trainer(net.collect_params(), "sgd", {"momentum": 0.9})
         for step in range(12):
             with autograd.record():
@@ -237,13 +261,13 @@ def test_arrays_in_onednns_layouts_are_checked_and_updated():
             if step % 2:
                 result.wait_to_read()
                 nd.waitall()
-            results.append(trainer.step(4))
-        return values_of(net), results
+            lates.append(steps_late(trainer.step, 4))
+        return values_of(net), lates
 
     expected, _ = train()
     mxamp.init("fastest", auto=True)
-    found, results = train()
-    assert all(map(is_late, results[5:]))
+    found, lates = train()
+    assert all(lates[5:])
     assert_same(found, expected)
 
 
@@ -261,17 +285,17 @@ class FailingProperties(mx.operator.CustomOpProp):
         return Failing()
 
 
-def test_an_operator_that_fails_is_reported_and_costs_only_its_step():
+def test_an_operator_that_fails_is_reported_and_costs_only_its_step(heard):
     mxamp.init("fastest", auto=True)
     net, trainer = calm_trainer()
     before = values_of(net)
     with autograd.record():
         loss = nd.Custom(net(batch(9)), op_type="failing_backward")
     loss.backward()
-    result = trainer.step(4)
+    assert steps_late(trainer.step, 4)
     with pytest.raises(mx.MXNetError, match="scale parameter"):
-        result.applied  # noqa: B018 (reading it waits)
-    assert (result.applied, trainer.optimizer.num_update) == (False, 6)
+        trainer.optimizer  # noqa: B018 (reading it waits)
+    assert (trainer.optimizer.num_update, trainer.loss_scaler.steps, len(heard)) == (6, 6, 6)
     assert_same(values_of(net), before, 0)
 
 
@@ -283,7 +307,7 @@ def test_an_exception_at_any_line_of_a_step_that_follows_a_late_one(fault, strid
         backward(net, 6, fault)
         trainer.step(4)
         backward(net, 7)
-        if was_stopped := interrupted(lambda: trainer.step(4), line):
+        if was_stopped := interrupted(lambda: steps_late(trainer.step, 4), line):
             trainer.step(4)
         counts = trainer.loss_scaler.state_dict(), trainer.optimizer.num_update
         return was_stopped, counts, values_of(net)
@@ -306,8 +330,8 @@ def test_two_trainers_of_one_loss_both_keep_their_statistics():
     for step in range(7):
         before = values_of(net)
         backward(net, step, "data" if step == 6 else None)
-        results = [trainer.step(4) for trainer in trainers]
-    assert all(map(is_late, results))
+        lates = [steps_late(trainer.step, 4) for trainer in trainers]
+    assert all(lates)
     assert_same(values_of(net), before, 0)
 
 
@@ -321,13 +345,13 @@ def test_a_scalar_loss_of_the_numpy_front_end():
         with autograd.record():
             loss = net(mx.np.ones((1, 1))).sum() + extra
         loss.backward()
-        result = trainer.step(1)
-    assert is_late(result)
+        is_late = steps_late(trainer.step, 1)
+    assert is_late
     assert net.weight.data().item() == -6
 
 
 @pytest.mark.parametrize("has_buckets", [False, True])
-def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets):
+def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets, heard):
     def symbol(_=None):
         hidden = mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, name="norm")
         scores = mx.sym.FullyConnected(hidden.mean(axis=(2, 3)), num_hidden=3, name="scores")
@@ -336,7 +360,7 @@ def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets):
     def train(is_stock):
         mx.random.seed(1)
         module = mx.mod.BucketingModule(symbol, 4) if has_buckets else mx.mod.Module(symbol()[0])
-        labels, results = [("softmax_label", (4,))], []
+        labels, lates = [("softmax_label", (4,))], []
         module.bind([("data", (4, 16, 4, 4))], labels)
         module.init_params(mx.init.Xavier())
         module.init_optimizer(optimizer="adam")
@@ -349,14 +373,15 @@ def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets):
             )
             if is_stock:
                 nd.waitall()
-            results.append(module.update())
-        return [x.asnumpy() for part in module.get_params() for x in part.values()], results
+            lates.append(steps_late(module.update))
+        return [x.asnumpy() for part in module.get_params() for x in part.values()], lates
 
     expected, _ = train(is_stock=True)
     mxamp.init("fastest", auto=True)
-    found, results = train(is_stock=False)
+    found, lates = train(is_stock=False)
     assert_same(found, expected)
-    assert [(is_late(x), x.applied) for x in (results[7], results[11])] == [(True, False)] * 2
+    late.results.hear_all()
+    assert [(lates[x], heard[x].applied) for x in (7, 11)] == [(True, False)] * 2
 
 
 REASONS_TO_WAIT = {
@@ -381,10 +406,10 @@ def test_a_step_waits_if_anything_needs_its_verdict_or_cannot_do_without(
     kept = REASONS_TO_WAIT.get(reason, lambda *_: None)(net, trainer, tmp_path)
     for step in range(8):
         backward(net, step, "gradient" if step == 7 else None)
-        result = trainer.step(4)
+        is_late = steps_late(trainer.step, 4)
     if reason == "monitor":
         kept.close()
-    assert (is_late(result), result.applied) == (reason == "none", False)
+    assert (is_late, trainer.loss_scaler.skipped_steps) == (reason == "none", 1)
     assert all(np.isfinite(each).all() for each in values_of(net))
 
 
@@ -397,7 +422,7 @@ def test_a_sparse_gradient_is_waited_for():
         with autograd.record():
             loss = net(nd.array([step % 5]))
         loss.backward()
-        assert not is_late(trainer.step(1))
+        assert not steps_late(trainer.step, 1)
     assert net.weight.data().asnumpy().ravel().tolist() == [-2] * 5
 
 
@@ -408,5 +433,5 @@ def test_waits_that_have_become_short_are_noticed(monkeypatch):
     lates = []
     for _ in range(104):
         backward(net, 0)
-        lates.append(is_late(trainer.step(4)))
+        lates.append(steps_late(trainer.step, 4))
     assert lates == [True] * 99 + [False] * 5

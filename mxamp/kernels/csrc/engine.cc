@@ -399,7 +399,7 @@ MXAMP_EXPORT int mxamp_update(const char* name, const UpdateEntry* entries, cons
 
 // Queues an update of dense tensors that takes place only if their gradients and the losses are
 // finite, and waits for none of them. `non_finite` gets a byte for each entry, and one for the
-// losses. If an earlier operation fails, so that this one never runs, they are all left at 1.
+// losses. If an earlier operation fails, so that this one never runs, they are all left at 2.
 MXAMP_EXPORT int mxamp_guarded_update(const char* name, const UpdateEntry* entries,
                                       const int64_t* states, const float* hyperparameters,
                                       int64_t n, Handle overflowed, const ScanEntry* losses,
@@ -409,7 +409,7 @@ MXAMP_EXPORT int mxamp_guarded_update(const char* name, const UpdateEntry* entri
   if (rule == nullptr) return kUnknownRule;
   uint8_t* flags;
   if (mxnet.wait_to_read(non_finite) || !locate(address(non_finite), &flags)) return kMxnetError;
-  std::fill_n(flags, n + 1, 1);
+  std::fill_n(flags, n + 1, 2);
 
   auto job = std::make_unique<GuardedUpdate>();
   HeldArrays& held = job->arrays;

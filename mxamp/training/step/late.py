@@ -3,15 +3,16 @@
 Stock MXNet runs the backward pass while Python goes on, and a step that waited for its check would
 lose that. So one operation in MXNet's engine checks the gradients and then updates or skips. Python
 counts the update at once, and takes that back if it later hears of a skip. It hears before the next
-step, and before anything shows the scaler or the optimizer.
+step, and before anything shows the scaler or the optimizer. Such a step has no result to return.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable
+from itertools import compress
+from typing import Callable
 
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.runtime import runtime
@@ -54,7 +55,7 @@ class _Results:
     def hear_all(self) -> None:
         """A Trainer's last step is heard only here, perhaps after the Trainer is gone."""
         for step in list(self.unheard):
-            step.result()
+            step.hear()
 
     def close(self) -> None:
         self.unheard.clear()
@@ -70,64 +71,28 @@ class LateStep:
         self, verdict: Verdict, names: Sequence[str], scaler: LossScaler, skips: RecentSkips
     ) -> None:
         self._verdict, self._names, self._scaler, self._skips = verdict, names, scaler, skips
-        self._heard: tuple[StepResult, Agenda] | None = None
+        self._agenda: Agenda | None = None
 
     def note_queued(self) -> None:
         results.unheard[self] = None
 
-    def result(self) -> StepResult:
+    def hear(self) -> None:
         """The first call waits for the update, and counts the step."""
-        if self._heard is None:
-            *gradients, loss_is_bad = self._verdict.non_finite()
-            names = tuple(name for name, is_bad in zip(self._names, gradients) if is_bad)
-            result = outcome.verdict(1.0, loss_is_bad, names)
-            self._heard = result, Agenda(self._consequences(result))
-        result, agenda = self._heard
-        if agenda:
-            agenda.run()
-        return result
+        if self._agenda is None:
+            self._agenda = Agenda(self._consequences(self._verdict.non_finite()))
+        if self._agenda:
+            self._agenda.run()
 
-    def _consequences(self, result: StepResult) -> list[Action]:
+    def _consequences(self, non_finite: list[bool] | None) -> list[Action]:
+        forget = partial(results.unheard.pop, self, None)
+        if non_finite is None:  # it counts as no step, like one that an operator's error ended
+            return [self._verdict.uncount, forget]
+        *gradients, loss_is_bad = non_finite
+        result = outcome.verdict(1.0, loss_is_bad, tuple(compress(self._names, gradients)))
         return [
             *(() if result.applied else (self._verdict.uncount,)),
             outcome.counting(self._scaler, result, was_scaled=True, retry=False),
-            partial(results.unheard.pop, self, None),
+            forget,
             partial(results.announce, result),
             partial(self._skips.note, result),
         ]
-
-
-class LateResult:
-    """Stands for a `StepResult`. An unedited script never reads it, and so never waits."""
-
-    def __init__(self, step: LateStep) -> None:
-        self._result = step.result
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Which kind a step returns depends on a timing, so `isinstance` must not tell."""
-        return StepResult
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._result(), name)
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(self._result())
-
-    def __len__(self) -> int:
-        return len(StepResult._fields)
-
-    def __getitem__(self, index: int) -> object:
-        return self._result()[index]
-
-    def __eq__(self, other: object) -> bool:
-        return self._result() == other
-
-    def __hash__(self) -> int:
-        return hash(self._result())
-
-    def __repr__(self) -> str:
-        return repr(self._result())
-
-    def __reduce__(self) -> tuple[type[StepResult], tuple[object, ...]]:
-        return StepResult, tuple(self._result())

@@ -18,7 +18,7 @@ CALM_STEPS = 20
 
 
 class StepResult(NamedTuple):
-    """What one step did.
+    """What one step did. Like any tuple it is always true, so test `applied`.
 
     Attributes:
         applied: Whether the weights were updated.
@@ -107,7 +107,8 @@ def divergence(scaler: LossScaler, result: StepResult) -> DivergenceError:
     else:
         advice = (
             "The scale is not the cause. Try a lower learning rate, and look for a root, logarithm "
-            "or division at zero, whose gradient is infinite."
+            "or division at zero, whose gradient is infinite. Check the data for NaNs too, since "
+            "a ReLU can hide them from the loss."
         )
     return DivergenceError(
         f"{scaler.consecutive_skips} steps in a row were skipped, the last because "

@@ -50,7 +50,7 @@ class Inspection(NamedTuple):
 
 class Idle(NamedTuple):
     # The last step's result, until its caller has it. Taking it from a list cannot be interrupted.
-    undelivered: list[StepResult]
+    undelivered: list[StepResult | None]
 
 
 class Accumulating(NamedTuple):
@@ -90,7 +90,7 @@ class Updating(NamedTuple):
 
     checked: Checked
     group: StepGroup
-    result: StepResult
+    result: StepResult | None  # None for a step that does not wait for it
     agenda: Agenda
     saturated: list[str]  # float16 weights that the update overflowed
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
-from typing import Callable, Protocol, cast
+from typing import Callable, Protocol
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import FASTEST, LOW, dtype_of
@@ -31,7 +31,7 @@ from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
 from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient, Gradients, Mask
-from mxamp.training.step.late import LateResult, LateStep, Waits, results
+from mxamp.training.step.late import LateStep, Waits, results
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import (
     Accumulating,
@@ -108,6 +108,7 @@ class Stepper:
         self.has_warned_of_underflow = False
         self.observers: list[Observer] = []
         self.is_implicit = False  # nobody called `init_trainer` for it
+        self.is_result_dropped = False  # by whoever asked for the step under way
         self.repaired: list[str] = []  # the layers that `run_step` has moved to float32
         self.skips = outcome.RecentSkips()
         # Each change is one assignment, so an exception leaves either the old stage or the new one.
@@ -140,7 +141,7 @@ class Stepper:
     def catch_up(self) -> None:
         """Bring the counts of the scaler and the optimizer up to date. It may wait."""
         if self._late is not None:
-            self._late.result()
+            self._late.hear()
             self._late = None
 
     def keep_up(self) -> None:
@@ -296,8 +297,8 @@ class Stepper:
                 return
             stage = self.stage = updating
         self._run(stage.agenda)
-        if not isinstance(stage.result, LateResult):
-            self._report(stage)
+        if stage.result is not None:
+            self._report(stage, stage.result)
 
     def take_result(self) -> StepResult | None:
         undelivered = self.stage.undelivered if isinstance(self.stage, Idle) else []
@@ -467,7 +468,8 @@ class Stepper:
         is_unedited = self.is_implicit and policy is not None and policy.dtype == FASTEST
         is_watched = self._must_keep_up or self.observers or all_steppers.observers
         is_unscaled = plain.outside == _TRUE and not self.scaler.dynamic
-        return is_unedited and is_unscaled and self.skips.is_calm and not is_watched
+        is_unread = self.is_result_dropped and not is_watched
+        return is_unedited and is_unscaled and self.skips.is_calm and is_unread
 
     def _updating_late(self, plain: Passes) -> Updating | None:
         """A step that leaves its check to MXNet's engine; see late.py."""
@@ -484,12 +486,11 @@ class Stepper:
             return None
         self._waits.note_late_step()
         late = LateStep(update.verdict, gradients.names, self.scaler, self.skips)
-        result = cast(StepResult, LateResult(late))
         remember = partial(setattr, self, "_late", late)
-        finish = partial(self._finish, plain, result)
+        finish = partial(self._finish, plain, None)
         agenda = Agenda([*update.actions, remember, late.note_queued, finish])
         checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
-        return Updating(checked, StepGroup(1.0, None), result, agenda, [])
+        return Updating(checked, StepGroup(1.0, None), None, agenda, [])
 
     def _inspection(self, passes: Passes, seal: Seal | None) -> Inspection:
         gradients, is_checked = self.gradients(), self.scaler.enabled
@@ -552,9 +553,9 @@ class Stepper:
             for weight in entry.weights:
                 call("clip", weight, a_min=-_LARGEST_FLOAT16, a_max=_LARGEST_FLOAT16, out=weight)
 
-    def _finish(self, passes: Passes, result: StepResult) -> None:
+    def _finish(self, passes: Passes, result: StepResult | None) -> None:
         self.gradients().forget()
-        if not passes.written and result.applied:
+        if not passes.written and result and result.applied:
             self.save_statistics()
         follower.end_step()
         models.end_step()
@@ -562,8 +563,8 @@ class Stepper:
             all_steppers.recent.append(weakref.ref(self))
         self.stage = Idle([result])
 
-    def _report(self, done: Updating) -> None:
-        group, result = done.group, done.result
+    def _report(self, done: Updating, result: StepResult) -> None:
+        group = done.group
         if done.saturated:
             warnings.warn(
                 f"{some(dict.fromkeys(done.saturated))} grew past {_LARGEST_FLOAT16:,.0f}, the "
