@@ -62,12 +62,15 @@ def in_memory(shape: tuple[int, ...]) -> Any:
     return [(mx.nd.random.normal(shape=shape), mx.nd.arange(shape[0]) % 10)] * 2 * BATCHES
 
 
-def gluon_epoch(build: Callable[[], Any], load: Callable[[], Any]) -> Callable[[], None]:
+def gluon_epoch(
+    build: Callable[[], Any], load: Callable[[], Any], optimizer: str = "sgd"
+) -> Callable[[], None]:
     net, batches, metric = build(), load(), mx.metric.Accuracy()
     net.initialize(mx.init.Xavier())
     net.hybridize()
     loss_of = gluon.loss.SoftmaxCrossEntropyLoss()
-    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-3, "momentum": 0.9})
+    settings = {"learning_rate": 1e-3, "momentum": 0.9}
+    trainer = gluon.Trainer(net.collect_params(), optimizer, settings)
 
     def epoch() -> None:
         for x, y in batches:
@@ -111,6 +114,7 @@ LOOPS = {
     "lenet-transforms": partial(gluon_epoch, lenet, with_transforms),
     "lenet-batchnorm": partial(gluon_epoch, partial(lenet, normalizes=True), with_numpy),
     "lenet-module": module_epoch,
+    "lenet-unfused": partial(gluon_epoch, lenet, with_numpy, "signum"),  # so its steps wait
     "mlp-numpy": partial(gluon_epoch, perceptron, with_numpy),
     "mlp-transforms": partial(gluon_epoch, perceptron, with_transforms),
     **{
