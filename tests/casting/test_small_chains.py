@@ -130,6 +130,23 @@ def test_a_wrong_shape_is_refused_in_mxnets_words():
 
 
 @needs_operators
+def test_a_gradient_penalty_that_starts_at_a_chain_is_noticed(monkeypatch):
+    monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
+    mxamp.init("fastest")
+    net, wide, x = nn.Sequential(), nn.Dense(512), data(256).flatten().detach()
+    net.add(nn.Dense(4), nn.Dense(4))
+    for block in (net, wide):
+        block.initialize()
+    warmed(net)
+    with autograd.record():
+        assert is_one_call(net, x)
+    x.attach_grad()
+    with autograd.record(), operators_run() as ran:
+        wide(nd.tile(net(x), (1, 128)))
+    assert ran["_mxamp_dense"] == 0
+
+
+@needs_operators
 def test_a_chain_that_gains_from_bfloat16_keeps_its_single_calls(monkeypatch):
     monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
     mxamp.init("fastest")

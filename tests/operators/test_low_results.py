@@ -132,6 +132,13 @@ def test_a_result_that_is_given_a_gradient_of_its_own_adds_to_it():
     np.testing.assert_allclose(hidden.grad.asnumpy(), 2 * once, 1e-5)
 
 
+def test_a_result_of_five_axes_is_made_in_float32():
+    """amp_cast fails on some of those."""
+    net = initialised(dense())
+    ran = assert_agrees(lambda x: net(x.reshape((2, 2, 2, -1, WIDTH))), net)
+    assert (ran["_mxamp_dense"], ran["amp_cast"]) == (1, 0)
+
+
 def test_nothing_is_widened_without_a_recording():
     net = initialised(dense(), nn.GELU())
     with mxamp.autocast("bfloat16"), operators_run() as ran:

@@ -335,6 +335,23 @@ def test_two_trainers_of_one_loss_both_keep_their_statistics():
     assert_same(values_of(net), before, 0)
 
 
+def test_statistics_of_no_block_are_kept_when_another_trainer_skips():
+    """As a critic's are, when only the generator steps."""
+    mxamp.init("fastest", auto=True)
+    norm, head = nn.BatchNorm(in_channels=16), nn.Dense(1)
+    for block in (norm, head):
+        block.initialize()
+    trainers = [gluon.Trainer(block.collect_params(), "sgd") for block in (head, norm)]
+    for step in range(7):
+        before, arrays = values_of(norm), [x.data() for x in norm.collect_params().values()]
+        with autograd.record():
+            loss = head(nd.BatchNorm(batch(step, "data" if step == 6 else None), *arrays))
+        loss.backward()
+        lates = [steps_late(each.step, 4) for each in trainers[: 1 if step == 6 else 2]]
+    assert lates == [True]
+    assert_same(values_of(norm), before, 0)
+
+
 def test_a_scalar_loss_of_the_numpy_front_end():
     mx.npx.set_np()
     mxamp.init("fastest", auto=True)
@@ -382,6 +399,82 @@ def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets, he
     assert_same(found, expected)
     late.results.hear_all()
     assert [(lates[x], heard[x].applied) for x in (7, 11)] == [(True, False)] * 2
+
+
+def calm_module(kind=mx.mod.Module):
+    """A Module under the switch, and a function that steps it and says whether that was late."""
+    scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=3)
+    module = kind(mx.sym.SoftmaxOutput(scores, name="softmax"))
+    module.bind([("data", (4, 16, 4, 4))], [("softmax_label", (4,))])
+    module.init_params()
+    module.init_optimizer(optimizer="adam")
+
+    def step(fault=None):
+        module.forward_backward(mx.io.DataBatch([batch(0, fault)], [nd.zeros(4)]))
+        return steps_late(module.update)
+
+    for _ in range(6):
+        step()
+    return module, step
+
+
+@pytest.mark.parametrize("is_saved_first", [False, True])
+def test_a_modules_states_have_the_counts_of_when_they_were_saved(is_saved_first, tmp_path):
+    mxamp.init("fastest", auto=True)
+    (module, step), path = calm_module(), tmp_path / "module.states"
+    if is_saved_first:
+        module.save_optimizer_states(path)
+    assert step("data")
+    if not is_saved_first:
+        module.save_optimizer_states(path)
+    module.load_optimizer_states(path)
+    assert module.loss_scaler.skipped_steps == (0 if is_saved_first else 1)
+
+
+def test_a_modules_own_update_is_always_called():
+    calls = []
+
+    class Counting(mx.mod.Module):
+        def update(self):
+            calls.append(self)
+            super().update()
+
+    mxamp.init("fastest", auto=True)
+    _, step = calm_module(Counting)
+    assert (step(), len(calls)) == (False, 7)
+
+
+def test_a_trainers_own_update_is_always_called():
+    calls = []
+
+    class Counting(gluon.Trainer):
+        def _update(self, ignore_stale_grad=False):
+            calls.append(self)
+            super()._update(ignore_stale_grad)
+
+    mxamp.init("fastest", auto=True)
+    net = network()
+    trainer = Counting(net.collect_params(), "sgd")
+    for step in range(8):
+        backward(net, step)
+        trainer.step(4)
+    assert len(calls) == 8
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_weight_that_needs_more_than_the_fused_update_is_waited_for(dtype):
+    """A float16 weight may have to be held in range, and no kernel takes a float64 one."""
+    mxamp.init("fastest", auto=True)
+    params = [gluon.Parameter(x, shape=(1,), dtype=x, init="zeros") for x in ("float32", dtype)]
+    for param in params:
+        param.initialize()
+    trainer = gluon.Trainer(params, "sgd", {"learning_rate": 1})
+    for _ in range(8):
+        with autograd.record():
+            loss = sum(param.data().astype("float32") for param in params)
+        loss.backward()
+        assert not steps_late(trainer.step, 1)
+    assert [param.data().asscalar() for param in params] == [-8, -8]
 
 
 REASONS_TO_WAIT = {
