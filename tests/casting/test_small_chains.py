@@ -140,7 +140,7 @@ def test_a_gradient_penalty_that_starts_at_a_chain_is_noticed(monkeypatch):
     warmed(net)
     with autograd.record():
         assert is_one_call(net, x)
-    x.attach_grad()
+    autograd.mark_variables([x], [x * 0])  # attach_grad would be noticed by itself
     with autograd.record(), operators_run() as ran:
         wide(nd.tile(net(x), (1, 128)))
     assert ran["_mxamp_dense"] == 0
