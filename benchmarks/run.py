@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,7 @@ NOTES = {
     "peak_mb": "{:.0f} MB peak",
     "temporary_mb": "{:.2f} MB of temporaries",
 }
+MEMORY_RUNS = 5
 MODELS = whole_step.WORKLOADS
 FAMILIES = ["alexnet", "vgg11", "densenet121", "inceptionv3", "squeezenet", "mobilenet"]
 # Workload: the least gain over float32 that mxamp's own operators should bring in bfloat16.
@@ -143,7 +145,9 @@ def time_model(name: str, repeats: int) -> dict:
     check_agreement({each: whole_step.losses_of(step) for each, step in contenders.items()}, 0.3)
     for each in names if workload.measures_memory else ():
         command = [sys.executable, whole_step.__file__, name, each]
-        results[each]["peak_mb"] = float(subprocess.check_output(command))
+        # The peak depends on how the threads happen to take turns, by several percent.
+        peaks = [float(subprocess.check_output(command)) for _ in range(MEMORY_RUNS)]
+        results[each]["peak_mb"] = statistics.median(peaks)
     return results
 
 
