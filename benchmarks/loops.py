@@ -34,6 +34,13 @@ def perceptron() -> Any:
     return chain(nn.Dense(256, "relu"), nn.Dense(128, "relu"), nn.Dense(10))
 
 
+def text_classifier() -> Any:
+    words = nn.Embedding(20_000, 64, sparse_grad=True)
+    channels_first = nn.HybridLambda(lambda _, x: x.swapaxes(1, 2))
+    phrases = nn.Conv1D(128, 3, activation="relu")
+    return chain(words, channels_first, phrases, nn.GlobalMaxPool1D(), nn.Dense(10))
+
+
 def images() -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
     count = BATCH * BATCHES
@@ -51,6 +58,17 @@ def with_numpy() -> Any:
     return gluon.data.DataLoader(gluon.data.ArrayDataset(*images()).transform_first(shifted), BATCH)
 
 
+def padded(words: np.ndarray) -> np.ndarray:
+    return np.pad(words[:64], (0, max(64 - len(words), 0))).astype("float32")
+
+
+def with_sentences() -> Any:
+    random, count = np.random.default_rng(0), BATCH * BATCHES
+    sentences = [random.integers(20_000, size=random.integers(20, 80)) for _ in range(count)]
+    data = gluon.data.ArrayDataset(sentences, random.integers(10, size=count, dtype="int32"))
+    return gluon.data.DataLoader(data.transform_first(padded), BATCH)
+
+
 def with_transforms() -> Any:
     pixels, labels = images()
     data = gluon.data.ArrayDataset(mx.nd.array(pixels, dtype="uint8"), labels)
@@ -63,22 +81,27 @@ def in_memory(shape: tuple[int, ...]) -> Any:
 
 
 def gluon_epoch(
-    build: Callable[[], Any], load: Callable[[], Any], optimizer: str = "sgd"
+    build: Callable[[], Any], load: Callable[[], Any], optimizer: str = "sgd", passes: int = 1
 ) -> Callable[[], None]:
     net, batches, metric = build(), load(), mx.metric.Accuracy()
     net.initialize(mx.init.Xavier())
     net.hybridize()
+    if passes > 1:
+        net.collect_params().setattr("grad_req", "add")
     loss_of = gluon.loss.SoftmaxCrossEntropyLoss()
     settings = {"learning_rate": 1e-3, "momentum": 0.9}
     trainer = gluon.Trainer(net.collect_params(), optimizer, settings)
 
     def epoch() -> None:
-        for x, y in batches:
+        for count, (x, y) in enumerate(batches, 1):
             with autograd.record():
                 scores = net(x)
                 loss = loss_of(scores, y)
             loss.backward()
-            trainer.step(len(x))
+            if count % passes == 0:
+                trainer.step(len(x) * passes)
+                if passes > 1:
+                    net.collect_params().zero_grad()
             if not isinstance(batches, list):
                 metric.update(y, scores)
         mx.nd.waitall()
@@ -114,7 +137,9 @@ LOOPS = {
     "lenet-transforms": partial(gluon_epoch, lenet, with_transforms),
     "lenet-batchnorm": partial(gluon_epoch, partial(lenet, normalizes=True), with_numpy),
     "lenet-module": module_epoch,
-    "lenet-unfused": partial(gluon_epoch, lenet, with_numpy, "signum"),  # so its steps wait
+    "lenet-unfused": partial(gluon_epoch, lenet, with_numpy, "signum"),
+    "lenet-sums": partial(gluon_epoch, lenet, with_numpy, passes=2),
+    "text-sparse": partial(gluon_epoch, text_classifier, with_sentences),
     "mlp-numpy": partial(gluon_epoch, perceptron, with_numpy),
     "mlp-transforms": partial(gluon_epoch, perceptron, with_transforms),
     **{

@@ -39,21 +39,38 @@ class Backup(NamedTuple):
     values: NDArray
 
 
-class Guard(NamedTuple):
-    """What an update that checks its own gradients needs besides them."""
+class LossBatch(NamedTuple):
+    losses: list[NDArray]
+    # A copy of the smallest accumulating gradient, made just before the next pass. If it is all
+    # zeros, the script has dropped this batch and those before it with `zero_grad`.
+    witness: list[NDArray]
 
-    # One that is not finite skips the update too. Whatever reads one has to wait for the update.
-    losses: Sequence[NDArray]
+
+class StepChecks(NamedTuple):
+    """What a guard needs to know of one step, besides its gradients."""
+
+    # A loss that is not finite skips the update too. Whatever reads one has to wait for the guard.
+    batches: Sequence[LossBatch]
     backups: Sequence[Backup]  # after a skip, each is put back if its vectors are not finite
+    accumulating: Sequence[bool]  # for each gradient; a skip zeroes those that do
 
 
 class Guarded(NamedTuple):
     """An update that takes place only if its gradients and losses are finite, and never waits."""
 
     actions: Callable[[Hyperparameters], list[Action]]
-    # A flag for each tensor, and then one for the losses. It waits for the update, and gives None
+    undo: list[Action]  # after a skip, these take back what has been done to the kept arrays since
+    # A flag for each gradient, and then one for the losses. It waits for the update, and gives None
     # if that never ran, because an operator before it failed.
     non_finite: Callable[[], list[bool] | None]
+
+
+class Guard(ABC):
+    """The check of a fixed list of gradients, made where the update runs."""
+
+    @abstractmethod
+    def of_step(self, checks: StepChecks) -> Guarded | None:
+        """None if these cannot be made there. Read its flags before asking for another."""
 
 
 class Update(ABC):
@@ -66,10 +83,6 @@ class Update(ABC):
     @abstractmethod
     def overflow_suspects(self) -> list[int]:
         """Positions that include each float16 weight that the last step left not finite. Waits."""
-
-    def guarded(self, guard: Guard) -> Guarded | None:
-        """None if these kernels or tensors allow none. Read its flags before asking for another."""
-        return None
 
     def note_masters_changed(self) -> None:  # noqa: B027 (most updates assume nothing about them)
         """Something else may have written to the master weights."""
@@ -90,6 +103,12 @@ class Kernels(ABC):
 
         `via` is float16 or bfloat16, and each of the other two is `via` or float32.
         """
+
+    def guard(
+        self, gradients: Sequence[NDArray], update: Update | None, kept: Sequence[NDArray]
+    ) -> Guard | None:
+        """For `update`, and for other operators that write `kept`. None if there can be none."""
+        return None
 
     @property
     def operators(self) -> Operators:

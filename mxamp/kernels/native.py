@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
-import math
 import multiprocessing
 import struct
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
-from itertools import accumulate
-from typing import Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import (
@@ -24,13 +21,14 @@ from mxamp._mxnet.arrays import (
     use_plain_layout,
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
-from mxamp._mxnet.memory import host_bytes
 from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
-from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
+from mxamp._mxnet.runtime import chosen_threads, default_threads
 from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
 from mxamp.errors import AmpError
-from mxamp.kernels.interface import Backup, Guard, Guarded, Kernels, Scan, Update
+from mxamp.kernels.interface import Guard, Kernels, Scan, Update
+from mxamp.kernels.native_arrays import address_of, scanned, size_of
+from mxamp.kernels.native_guard import NativeGuard, can_guard
 from mxamp.kernels.operators import NATIVE_PREFIX, Operators, connect
 from mxamp.kernels.portable import PortableKernels
 from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
@@ -38,8 +36,7 @@ from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 import numpy
 
 _ROW_OUT_OF_RANGE = -2
-_NEVER_RAN = 2  # in place of a guarded update's flags
-_SCAN_ENTRY, _BACKUP_ENTRY = struct.Struct("3q"), struct.Struct("4q")
+_SCAN_ENTRY = struct.Struct("3q")
 _C_FUNCTIONS = (
     *("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"),
     *("MXShallowCopyNDArray", "MXNDArrayFree"),
@@ -80,6 +77,15 @@ class NativeKernels(Kernels):
 
     def update(self, rule: Rule, tensors: Sequence[Tensor]) -> Update:
         return _Update(self.library, rule, tensors)
+
+    def guard(
+        self, gradients: Sequence[NDArray], update: Update | None, kept: Sequence[NDArray]
+    ) -> Guard | None:
+        assert update is None or isinstance(update, _Update)
+        if update is not None and update.sparse:
+            return None  # the rows of a sparse gradient can be found only by waiting for them
+        arguments = None if update is None else update.dense_arguments
+        return NativeGuard(self.library, gradients, arguments, kept) if can_guard(kept) else None
 
     def conversion(self, source: str, via: str, target: str) -> list[Step]:
         self._register_operators()
@@ -146,11 +152,8 @@ class _Scan(Scan):
 
 
 def _scan_table(arrays: Sequence[NDArray]) -> list[bytes]:
-    """The `ScanEntry` of each array, as engine.cc lays it out."""
-    return [
-        _SCAN_ENTRY.pack(_address(x), CODE_OF_NAME[dtype], _size(x) if "float" in dtype else 0)
-        for x, dtype in zip(arrays, map(dtype_of, arrays))
-    ]
+    """The `ScanEntry` of each array, as engine.h lays it out."""
+    return [_SCAN_ENTRY.pack(*scanned(array)) for array in arrays]
 
 
 class _Update(Update):
@@ -160,45 +163,20 @@ class _Update(Update):
         self._overflowed = empty((max(len(tensors), 1),), mx.cpu(), "uint8")
         entries = [_update_entry(tensor, tensor.grad, None) for tensor in tensors]
         self._table = numpy.array(entries, numpy.int64)
-        states = [[_address(state) for state in tensor.states] for tensor in tensors]
+        states = [[address_of(state) for state in tensor.states] for tensor in tensors]
         self._states = numpy.array(states, numpy.int64).reshape(len(tensors), rule.states)
-        self._sparse = [i for i, tensor in enumerate(tensors) if is_sparse(tensor.grad)]
+        self.sparse = [i for i, tensor in enumerate(tensors) if is_sparse(tensor.grad)]
 
     def actions(self, hyperparameters: Hyperparameters) -> list[Action]:
-        return self._actions(self._queue, hyperparameters)
-
-    def guarded(self, guard: Guard) -> Guarded | None:
-        values = [each.values for each in guard.backups]
-        if self._non_finite is None or any(map(is_on_gpu, [*guard.losses, *values])):
-            return None
-        if any(dtype_of(each) != FLOAT32 for each in values):
-            return None
-        queue = partial(self._queue_guarded, guard, self._non_finite.array)
-        return Guarded(partial(self._actions, queue), self._non_finite.read)
-
-    @cached_property
-    def _non_finite(self) -> _Flags | None:
-        """Sparse arrays, and without MXNet's help those in MKLDNN layouts, must be waited for."""
-        if self._sparse or (is_built_with("MKLDNN") and plain_layout_function() is None):
-            return None
-        return _Flags(len(self._tensors) + 1)
-
-    def _actions(
-        self, queue: Callable[[numpy.ndarray], object], hyperparameters: Hyperparameters
-    ) -> list[Action]:
-        numbers = numpy.empty((len(self._tensors), len(self._names)), numpy.float32)
-        for column, name in enumerate(self._names):
-            if name not in hyperparameters:
-                raise AmpError(f"the rule {self._rule.name!r} was given no {name!r}")
-            numbers[:, column] = hyperparameters[name]
-        return [partial(queue, numbers)] if self._tensors else []
+        numbers = self._numbers(hyperparameters)
+        return [partial(self._queue, numbers)] if self._tensors else []
 
     def overflow_suspects(self) -> list[int]:
         return numpy.flatnonzero(self._overflowed.asnumpy()[: len(self._tensors)]).tolist()
 
     def _queue(self, numbers: numpy.ndarray) -> object:
         parts = {
-            i: (self._tensors[i].grad.data, self._tensors[i].grad.indices) for i in self._sparse
+            i: (self._tensors[i].grad.data, self._tensors[i].grad.indices) for i in self.sparse
         }
         for i, (values, rows) in parts.items():
             self._table[i] = _update_entry(self._tensors[i], values, rows)
@@ -206,43 +184,22 @@ class _Update(Update):
         # One line, since an action must return straight from the call that changes something.
         return (status := queue()) and _fail(status)
 
-    def _queue_guarded(self, guard: Guard, non_finite: NDArray, numbers: numpy.ndarray) -> object:
-        losses = [stored_values(loss) for loss in guard.losses]
-        backups = [row for each in guard.backups for row in _backup_table(each)]
-        queue = partial(
-            self._library.mxamp_guarded_update,
-            *self._arguments(numbers),
-            *(b"".join(_scan_table(losses)), ctypes.c_int64(len(losses))),
-            *(b"".join(backups), ctypes.c_int64(len(backups)), non_finite.handle),
-        )
-        return (status := queue()) and _fail(status)
+    def dense_arguments(self, hyperparameters: Hyperparameters) -> tuple[object, ...]:
+        """Those of `mxamp_update`, provided that no gradient is sparse."""
+        return self._arguments(self._numbers(hyperparameters))
+
+    def _numbers(self, hyperparameters: Hyperparameters) -> numpy.ndarray:
+        numbers = numpy.empty((len(self._tensors), len(self._names)), numpy.float32)
+        for column, name in enumerate(self._names):
+            if name not in hyperparameters:
+                raise AmpError(f"the rule {self._rule.name!r} was given no {name!r}")
+            numbers[:, column] = hyperparameters[name]
+        return numbers
 
     def _arguments(self, numbers: numpy.ndarray) -> tuple[object, ...]:
         tables = self._table.tobytes(), self._states.tobytes(), numbers.tobytes()
         count = ctypes.c_int64(len(numbers))
         return self._rule.name.encode(), *tables, count, self._overflowed.handle
-
-
-def _backup_table(backup: Backup) -> list[bytes]:
-    """The `BackupEntry` of each vector, which is on the same device as the values."""
-    values, offsets = _address(backup.values), accumulate(backup.sizes, initial=0)
-    return [
-        _BACKUP_ENTRY.pack(array.handle.value, size, values, offset)
-        for array, size, offset in zip(backup.arrays, backup.sizes, offsets)
-    ]
-
-
-class _Flags:
-    """Bytes that a queued operation writes. For a small model `asnumpy` would take too long."""
-
-    def __init__(self, count: int) -> None:
-        self.array = empty((count,), mx.cpu(), "uint8")
-        self._bytes = host_bytes(self.array)  # no operator of MXNet's is ever given the array
-
-    def read(self) -> list[bool] | None:
-        self.array.wait_to_read()
-        flags = bytes(self._bytes)
-        return None if _NEVER_RAN in flags else list(map(bool, flags))
 
 
 def _fail(status: int) -> object:
@@ -270,19 +227,6 @@ def _hyperparameter_names(library: ctypes.CDLL, rule: Rule) -> list[str]:
 def _update_entry(tensor: Tensor, values: NDArray, rows: NDArray | None) -> list[int]:
     arrays = (values, rows, tensor.weight, tensor.master)
     height = tensor.weight.shape[0] if rows is not None else 0
-    width = _size(tensor.weight) // height if height else 0
+    width = size_of(tensor.weight) // height if height else 0
     dtype = CODE_OF_NAME[dtype_of(tensor.weight)]
-    return [*map(_address, arrays), dtype, _size(values), width, height]
-
-
-def _address(array: NDArray | None) -> int:
-    """Every array reaches the C++ code through here."""
-    if array is not None and is_on_gpu(array):
-        raise AmpError(
-            f"the native kernels run on a CPU, but were given an array on {array.context}"
-        )
-    return 0 if array is None else array.handle.value
-
-
-def _size(array: NDArray) -> int:
-    return math.prod(array.shape)  # sparse arrays refuse `size`
+    return [*map(address_of, arrays), dtype, size_of(values), width, height]

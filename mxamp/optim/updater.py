@@ -5,21 +5,22 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import Context, NDArray, Optimizer, mx
 from mxamp._mxnet.arrays import as_nd, assign, converted, dense, is_sparse, scaled
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
-from mxamp._mxnet.optimizers import count_restorer, select_device
+from mxamp._mxnet.optimizers import count_restorer, select_device, update_undoer
 from mxamp._util.agenda import Action, Agenda
 from mxamp.errors import ModelFileError
 from mxamp.kernels import kernels_for, scan
-from mxamp.kernels.interface import Guard, Update
+from mxamp.kernels.interface import Guard, StepChecks, Update
 from mxamp.kernels.rule import Tensor
 from mxamp.optim.fused import FusedOptimizer
 from mxamp.optim.rules import OptimizerRule, rule_of
-from mxamp.optim.stock_states import State
+from mxamp.optim.stock_states import State, arrays_in
 
 Index = Any  # a Trainer's and a Module's are numbers; a kvstore's may be names
 
@@ -30,16 +31,27 @@ class _Item(NamedTuple):
     weight: NDArray
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Plan:
     """How a list of arrays is updated. It is kept for as long as the same arrays come."""
 
     rule: OptimizerRule | None
     indices: tuple[Index, ...]
-    arrays: list[NDArray]
+    grads: list[NDArray]
+    weights: list[NDArray]
+    states: list[State]  # None for one that the optimizer has yet to make
     update: Update | None
     fused: dict[Index, NDArray]  # the weights of `update`
     others: list[_Item]
     has_float16: bool
+
+    @cached_property
+    def guard(self) -> Guard | None:
+        """A fused update is held back by it, and the others run in any case and are taken back."""
+        states = dict(zip(self.indices, self.states))
+        kept = [x for key, _, weight in self.others for x in (weight, *arrays_in(states[key]))]
+        kernels = kernels_for(self.weights[0].context)
+        return kernels.guard(list(map(as_nd, self.grads)), self.update, kept)
 
     def overflow_suspects(self) -> dict[Index, NDArray]:
         found = {x.key: x.weight for x in self.others if dtype_of(x.weight) == "float16"}
@@ -100,18 +112,24 @@ class MasterUpdater(mx.optimizer.Updater):
         index: Sequence[Index],
         grad: Sequence[NDArray],
         weight: Sequence[NDArray],
-        guard: Guard,
+        checks: StepChecks,
     ) -> GuardedUpdate | None:
-        """Of true gradients. None unless one fused kernel can check and update them all."""
-        ctx, indices = weight[0].context, tuple(index)
+        """Of true gradients. None unless a skip can leave no trace without Python's help."""
+        ctx, indices, optimizer = weight[0].context, tuple(index), self.optimizer
         plan = self._plan_for(ctx, indices, grad, weight)
-        if not (plan and plan.rule and plan.update) or plan.others or plan.has_float16:
+        if not plan or plan.has_float16 or not all(x.key in self.states for x in plan.others):
             return None
-        if (guarded := plan.update.guarded(guard)) is None:
+        select_device(optimizer, ctx)
+        uncount = (update_undoer if plan.others else count_restorer)(optimizer, indices)
+        if not (uncount and plan.guard and (guarded := plan.guard.of_step(checks))):
             return None
-        select_device(self.optimizer, ctx)
-        verdict = Verdict(guarded.non_finite, count_restorer(self.optimizer, indices))
-        return GuardedUpdate(plan.rule.actions(guarded, self.optimizer, indices), verdict)
+        self.gradient_factor = 1.0
+        if plan.rule and plan.update:
+            fused = plan.rule.actions(guarded, optimizer, list(plan.fused))
+        else:
+            fused = guarded.actions({})
+        actions = [*fused, *self._unfused(plan), *guarded.undo]
+        return GuardedUpdate(actions, Verdict(guarded.non_finite, uncount))
 
     def overflowed(self) -> list[Index]:
         """The indices of float16 weights that an update left not finite, and that still are."""
@@ -153,7 +171,10 @@ class MasterUpdater(mx.optimizer.Updater):
         if not (
             plan
             and (plan.rule, plan.indices) == (rule, indices)
-            and all(map(operator.is_, plan.arrays, [*grads, *weights]))
+            and all(map(operator.is_, plan.grads, grads))
+            and all(map(operator.is_, plan.weights, weights))
+            # A script may have replaced the states, as with `set_states`.
+            and all(map(operator.is_, plan.states, map(self.states.get, indices)))
         ):
             if any(weight.context != ctx for weight in weights):
                 return None
@@ -176,12 +197,15 @@ class MasterUpdater(mx.optimizer.Updater):
             actions = plan.rule.actions(
                 plan.update, self.optimizer, list(plan.fused), self.gradient_factor
             )
-        size = max(self.optimizer.aggregate_num, 1)
-        for start in range(0, len(plan.others), size):
-            actions.append(partial(self._by_optimizer, plan.others[start : start + size]))
+        actions += self._unfused(plan)
         if plan.has_float16:
             actions.append(partial(self._unchecked.update, {(ctx, indices): plan}))
         return actions
+
+    def _unfused(self, plan: _Plan) -> list[Action]:
+        size = max(self.optimizer.aggregate_num, 1)
+        starts = range(0, len(plan.others), size)
+        return [partial(self._by_optimizer, plan.others[at : at + size]) for at in starts]
 
     def _master(self, index: Index, weight: NDArray) -> NDArray:
         if index not in self.masters:
@@ -194,7 +218,9 @@ class MasterUpdater(mx.optimizer.Updater):
     def _state(self, index: Index, wide_weight: NDArray) -> State:
         if index not in self.states:
             self.states[index] = self.optimizer.create_state(index, wide_weight)
-        self.states[index] = self.sync_state_context(self.states[index], wide_weight.context)
+        # Syncing makes a new tuple, which would look like a new state to a plan.
+        if any(each.context != wide_weight.context for each in arrays_in(self.states[index])):
+            self.states[index] = self.sync_state_context(self.states[index], wide_weight.context)
         self.states_synced[index] = True
         return self.states[index]
 
@@ -216,7 +242,8 @@ class MasterUpdater(mx.optimizer.Updater):
         update = kernels.update(rule, list(tensors.values())) if rule and tensors else None
         fused = {index: tensor.weight for index, tensor in tensors.items()}
         has_float16 = "float16" in map(dtype_of, weights)
-        return _Plan(rule, indices, [*grads, *weights], update, fused, others, has_float16)
+        arrays = list(grads), list(weights), list(map(self.states.get, indices))
+        return _Plan(rule, indices, *arrays, update, fused, others, has_float16)
 
     def _fusable(self, rule: OptimizerRule, item: _Item) -> Tensor | None:
         index, grad, weight = item

@@ -24,7 +24,7 @@ from mxamp.casting.exclusion import Excluded, Exclusion, as_list
 from mxamp.casting.hooks import executors
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Graph
-from mxamp.kernels.interface import Guard
+from mxamp.kernels.interface import StepChecks
 from mxamp.optim.updater import GuardedUpdate, MasterUpdater
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training import advice, reduction
@@ -354,14 +354,14 @@ class _Target:
             for device, pair in enumerate(zip(gradients.arrays, gradients.weights))
         ]
 
-    def guarded_update(self, guard: Guard) -> GuardedUpdate | None:
+    def guarded_update(self, checks: StepChecks) -> GuardedUpdate | None:
         parts, gradients = ModuleParts(self._module), self.gradients()
         if len(gradients.arrays) != 1 or self._has_own_update():
             return None
         parts.note_updated()
         updater: MasterUpdater = parts.updater
         return updater.guarded_update(
-            gradients.indices, gradients.arrays[0], gradients.weights[0], guard
+            gradients.indices, gradients.arrays[0], gradients.weights[0], checks
         )
 
     def _has_own_update(self) -> bool:

@@ -28,7 +28,7 @@ from mxamp._util.mixins import Mixin, original_class, overrides
 from mxamp._util.signals import signals_deferred
 from mxamp.errors import AmpError
 from mxamp.kernels.fresh_flags import fresh_flags
-from mxamp.kernels.interface import Guard
+from mxamp.kernels.interface import LossBatch, StepChecks
 from mxamp.optim.updater import GuardedUpdate, MasterUpdater
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training import advice, reduction
@@ -307,14 +307,18 @@ class _Target:
             for updater, grads, weights in zip(updaters, gradients.arrays, gradients.weights)
         ]
 
-    def guarded_update(self, guard: Guard) -> GuardedUpdate | None:
+    def guarded_update(self, checks: StepChecks) -> GuardedUpdate | None:
         gradients, updaters = self.gradients(), self._updaters()
         if len(updaters) != 1 or len(gradients.arrays) != 1 or self._override("_update"):
             return None
         # The script reads its loss, and must not have to wait for the backward pass then.
-        guard = guard._replace(losses=[call("_copy", loss) for loss in guard.losses])
+        copies = [
+            LossBatch([call("_copy", loss) for loss in losses], witness)
+            for losses, witness in checks.batches
+        ]
+        checks = checks._replace(batches=copies)
         return updaters[0].guarded_update(
-            gradients.indices, gradients.arrays[0], gradients.weights[0], guard
+            gradients.indices, gradients.arrays[0], gradients.weights[0], checks
         )
 
     def overflowed_weights(self) -> list[int]:

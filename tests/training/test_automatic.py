@@ -423,6 +423,29 @@ def test_what_was_made_before_the_switch_is_served_too(kernel_set):
     assert relative_error(*found) < 0.01 and trainer.step(4).loss_scale == 65536
 
 
+@pytest.mark.parametrize("way", ["set_states", "clear"])
+def test_states_that_a_script_replaces_in_the_updater_take_effect(way, kernel_set):
+    mxamp.init("bfloat16", auto=True)
+    weight = gluon.Parameter("weight", shape=(1,), init="zeros")
+    weight.initialize()
+    trainer = gluon.Trainer([weight], "sgd", {"learning_rate": 1, "momentum": 0.5})
+
+    def change():
+        before = weight.data().asscalar()
+        with autograd.record():
+            loss = weight.data() + 0
+        loss.backward()
+        trainer.step(1)
+        return before - weight.data().asscalar()
+
+    assert change() == 1
+    (updater,) = trainer._updaters
+    saved = updater.get_states()
+    assert [change(), change()] == [1.5, 1.75]
+    updater.set_states(saved) if way == "set_states" else updater.states.clear()
+    assert change() == (1.5 if way == "set_states" else 1)
+
+
 def test_the_first_scale_is_found_in_three_passes_and_costs_no_step():
     passes = []
 

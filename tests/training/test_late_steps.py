@@ -8,7 +8,7 @@ import threading
 import weakref
 
 import mxamp
-from mxamp.kernels import native
+from mxamp.kernels import native, native_guard
 from mxamp.tools.run import switched_on
 from mxamp.training.step import late, outcome
 from mxamp.training.step.late import Waits
@@ -22,7 +22,7 @@ from mxnet.gluon import nn
 from support import slow_unless
 
 pytestmark = pytest.mark.skipif(isinstance(native.load(), str), reason="needs the native kernels")
-CALM, STEPS = 2, 16
+CALM, STEPS, LEARNED = 2, 16, ".*(weight|bias|gamma|beta)"
 # Some skips come when steps are late, and some just after another, when they are not.
 FAULTS = {7: "data", 8: "gradient", 11: "gradient", 14: "loss"}
 
@@ -87,23 +87,32 @@ def heard(monkeypatch):
     return results
 
 
-def calm_trainer(optimizer="sgd", **settings):
+def calm_trainer(optimizer="sgd", adds=False, **settings):
     """A network and a Trainer under the switch, whose next step may be late."""
     net = network()
+    if adds:
+        net.collect_params(LEARNED).setattr("grad_req", "add")
     trainer = gluon.Trainer(net.collect_params(), optimizer, settings or None)
     for step in range(6):
         backward(net, step)
         trainer.step(4)
+        if adds:
+            net.collect_params().zero_grad()
     return net, trainer
 
 
-@pytest.mark.parametrize("hybridize", [True, False])
-@pytest.mark.parametrize("optimizer", ["sgd", "nag", "adam", "adagrad", "rmsprop", "lamb"])
+FUSED = ["sgd", "nag", "adam", "adagrad", "rmsprop", "lamb"]
+UNFUSED = ["signum", "dcasgd", "adamax", "nadam", "adadelta", "ftml", "ftrl", "lars"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "hybridize"), [*itertools.product(FUSED + UNFUSED, [True, False])]
+)
 def test_the_weights_are_those_of_stock_mxnet_without_the_bad_batches(optimizer, hybridize, heard):
     def train(is_stock):
         net, schedule = network(hybridize), mx.lr_scheduler.FactorScheduler(2, 0.7, base_lr=0.01)
         settings = {"lr_scheduler": schedule, "wd": 0.01}
-        settings.update({"momentum": 0.9} if optimizer in ("sgd", "nag") else {})
+        settings.update({"momentum": 0.9} if optimizer in ("sgd", "nag", "lars") else {})
         trainer, lates = gluon.Trainer(net.collect_params(), optimizer, settings), []
         for step in range(STEPS):
             if not (is_stock and FAULTS.get(step) == "data"):
@@ -127,6 +136,148 @@ def test_the_weights_are_those_of_stock_mxnet_without_the_bad_batches(optimizer,
     assert (scaler.steps, scaler.skipped_steps, trainer.optimizer.num_update) == (STEPS, 4, 12)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "adadelta"])
+@pytest.mark.parametrize("zeroes_first", [False, True])
+def test_sums_of_gradients_end_as_in_stock_mxnet_without_the_bad_steps(
+    optimizer, zeroes_first, heard
+):
+    def train(is_stock):
+        net, lates = network(), []
+        params = net.collect_params(LEARNED)
+        params.setattr("grad_req", "add")
+        trainer = gluon.Trainer(net.collect_params(), optimizer)
+        for step in range(STEPS):
+            if zeroes_first:
+                params.zero_grad()
+            if not (is_stock and step in FAULTS):
+                backward(net, step, FAULTS.get(step))
+                backward(net, STEPS + step)
+                if is_stock:
+                    nd.waitall()
+                lates.append(steps_late(trainer.step, 8))
+            if not zeroes_first and step not in FAULTS:  # a skip must zero the sums itself
+                params.zero_grad()
+        assert all(np.isfinite(each).all() for each in values_of(net))
+        return [param.data().asnumpy() for param in params.values()], lates
+
+    expected, _ = train(is_stock=True)
+    mxamp.init("fastest", auto=True)
+    found, lates = train(is_stock=False)
+    assert_same(found, expected)
+    assert [step for step, x in enumerate(lates) if x] == [5, 6, 7, 11, 14]
+    reasons = {step: x.reason for step, x in enumerate(heard) if not x.applied}
+    assert reasons == {7: "loss", 8: "gradient", 11: "gradient", 14: "loss"}
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize(
+    ("passes", "reason"),
+    [
+        (["loss", "zero", None], None),
+        ([None, "zero", "loss", None], "loss"),
+        (["loss", None, "zero", None, None], None),
+        (["loss", "zero", "gradient"], "loss"),
+    ],
+)
+def test_the_loss_of_a_batch_that_was_dropped_from_a_sum(passes, reason, waits, heard):
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer(adds=True)
+    if waits:
+        mxamp.init_trainer(trainer)
+    for each in passes:
+        net.collect_params().zero_grad() if each == "zero" else backward(net, 9, each)
+    assert steps_late(trainer.step, 4) != waits
+    late.results.hear_all()
+    assert heard[-1].reason == reason
+
+
+def embedded():
+    mx.random.seed(1)
+    net = nn.HybridSequential()
+    net.add(nn.Embedding(9, 4, sparse_grad=True), nn.Dense(2, in_units=12))
+    net.initialize(mx.init.Xavier())
+    return net
+
+
+def embedded_backward(net, step, factor=None):
+    """With a `factor` of infinity or NaN, only the sparse gradient is not finite."""
+    with autograd.record():
+        vectors = net[0](nd.array(np.random.RandomState(step).randint(9, size=(2, 3))))
+        loss = (net[1](vectors if factor is None else Spoil(factor)(vectors)) - 1).square()
+    loss.backward()
+
+
+class Spoil(autograd.Function):
+    def __init__(self, factor):
+        super().__init__()
+        self.factors = nd.ones((2, 3, 4))
+        self.factors[-1, -1, -1] = factor
+
+    def forward(self, x):
+        return x + 0
+
+    def backward(self, head):
+        return head * self.factors
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "ftrl", "groupadagrad"])
+def test_a_sparse_gradient_ends_as_in_stock_mxnet_without_the_bad_batches(optimizer, heard):
+    # A square of the large one overflows, which must not make it count as infinite.
+    factors = {7: np.inf, 11: np.nan, 14: 1e25 if optimizer == "sgd" else None}
+
+    def train(is_stock):
+        net, lates = embedded(), []
+        params = (net[0] if optimizer == "groupadagrad" else net).collect_params()
+        settings = {"momentum": 0.9} if optimizer == "sgd" else {}
+        trainer = gluon.Trainer(params, optimizer, {"clip_gradient": 5, **settings})
+        for step in [x for x in range(STEPS) if not (is_stock and x in (7, 11))]:
+            embedded_backward(net, step, factors.get(step))
+            lates.append(steps_late(trainer.step, 2))
+        return values_of(net), lates, net[0].weight.name
+
+    expected, _, _ = train(is_stock=True)
+    mxamp.init("fastest", auto=True)
+    found, lates, name = train(is_stock=False)
+    assert_same(found, expected)
+    assert all(lates[step] for step in factors)
+    skips = {step: x.non_finite for step, x in enumerate(heard) if not x.applied}
+    assert skips == {7: (name,), 11: (name,)}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "limit", "is_late"),
+    [("adam", 3 * 9 * 4, True), ("adam", 3 * 9 * 4 - 1, False), ("adagrad", 1000, False)],
+)
+def test_sparse_steps_that_wait(optimizer, limit, is_late, monkeypatch):
+    monkeypatch.setattr(native_guard, "MAX_KEPT_VALUES", limit)
+    mxamp.init("fastest", auto=True)
+    net = embedded()
+    trainer = gluon.Trainer(net.collect_params(), optimizer)
+    for step in range(8):
+        before = values_of(net)
+        embedded_backward(net, step, np.nan if step == 7 else None)
+        was_late = steps_late(trainer.step, 2)
+    assert was_late == is_late
+    assert_same(values_of(net), before, 0)
+
+
+def test_a_sparse_sum_is_zeroed_by_a_skip():
+    mxamp.init("fastest", auto=True)
+    param = gluon.Parameter("rows", "add", (2, 1), init="zeros", grad_stype="row_sparse")
+    param.initialize()
+    trainer = gluon.Trainer([param], "sgd", {"learning_rate": 1})
+    for factor in [1] * 7 + [np.nan, 1]:
+        rows = nd.array([[factor / 2, 0]]).tostype("csr")
+        with autograd.record():  # MXNet can add only the sum of several uses to a sparse gradient
+            loss = nd.dot(rows, param.data()) + nd.dot(rows, param.data())
+        loss.backward()
+        trainer.step(1)
+        if factor == 1:
+            param.zero_grad()
+        assert not param.grad().asnumpy().any()
+    assert param.data().asnumpy().ravel().tolist() == [-8, 0]
+
+
 class Gate(autograd.Function):
     """Its backward pass goes on only when the test lets it."""
 
@@ -142,9 +293,10 @@ class Gate(autograd.Function):
         return head
 
 
-def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass():
+@pytest.mark.parametrize(("optimizer", "adds"), [("sgd", False), ("signum", False), ("sgd", True)])
+def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass(optimizer, adds):
     mxamp.init("fastest", auto=True)
-    (net, trainer), gate = calm_trainer(), Gate()
+    (net, trainer), gate = calm_trainer(optimizer, adds), Gate()
     before = values_of(net)
     with autograd.record():
         loss = gate(net(batch(9))).square().mean(axis=1)
@@ -156,9 +308,10 @@ def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass():
     assert gate.was_opened_in_time
 
 
-def test_a_model_that_is_saved_straight_after_a_skip_is_the_last_good_one(tmp_path):
+@pytest.mark.parametrize("optimizer", ["sgd", "adadelta"])
+def test_a_model_that_is_saved_straight_after_a_skip_is_the_last_good_one(optimizer, tmp_path):
     mxamp.init("fastest", auto=True)
-    net, trainer = calm_trainer()
+    net, trainer = calm_trainer(optimizer)
     before = values_of(net)
     backward(net, 9, "data")
     assert steps_late(trainer.step, 4)
@@ -247,12 +400,13 @@ def test_the_summary_counts_the_last_step_of_a_model_that_is_gone(capsys):
     assert "7 steps, 1 skipped" in capsys.readouterr().err
 
 
-def test_arrays_in_onednns_layouts_are_checked_and_updated():
+@pytest.mark.parametrize("optimizer", ["sgd", "signum"])
+def test_arrays_in_onednns_layouts_are_checked_and_updated(optimizer):
     """Inference reorders a weight in place, and a view of a convolution's result is reordered."""
 
     def train():
         net, lates = network(hybridize=False)[0], []
-        trainer = gluon.Trainer(net.collect_params(), "sgd", {"momentum": 0.9})
+        trainer = gluon.Trainer(net.collect_params(), optimizer, {"momentum": 0.9})
         for step in range(12):
             with autograd.record():
                 loss = net(batch(step)).reshape(-1)
@@ -285,9 +439,10 @@ class FailingProperties(mx.operator.CustomOpProp):
         return Failing()
 
 
-def test_an_operator_that_fails_is_reported_and_costs_only_its_step(heard):
+@pytest.mark.parametrize("optimizer", ["sgd", "signum"])
+def test_an_operator_that_fails_is_reported_and_costs_only_its_step(optimizer, heard):
     mxamp.init("fastest", auto=True)
-    net, trainer = calm_trainer()
+    net, trainer = calm_trainer(optimizer)
     before = values_of(net)
     with autograd.record():
         loss = nd.Custom(net(batch(9)), op_type="failing_backward")
@@ -301,12 +456,13 @@ def test_an_operator_that_fails_is_reported_and_costs_only_its_step(heard):
 
 @pytest.mark.parametrize("fault", [None, "gradient"])
 @pytest.mark.parametrize("stride", [23, slow_unless(False, 1)])
-def test_an_exception_at_any_line_of_a_step_that_follows_a_late_one(fault, stride):
+@pytest.mark.parametrize("optimizer", ["adam", "signum"])
+def test_an_exception_at_any_line_of_a_step_that_follows_a_late_one(optimizer, fault, stride):
     def ending(line):
-        net, trainer = calm_trainer("adam")
+        net, trainer = calm_trainer(optimizer)
         backward(net, 6, fault)
         trainer.step(4)
-        backward(net, 7)
+        backward(net, 7, "gradient" if optimizer == "signum" and not fault else None)
         if was_stopped := interrupted(lambda: steps_late(trainer.step, 4), line):
             trainer.step(4)
         counts = trainer.loss_scaler.state_dict(), trainer.optimizer.num_update
@@ -367,8 +523,9 @@ def test_a_scalar_loss_of_the_numpy_front_end():
     assert net.weight.data().item() == -6
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "nadam"])
 @pytest.mark.parametrize("has_buckets", [False, True])
-def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets, heard):
+def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets, optimizer, heard):
     def symbol(_=None):
         hidden = mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, name="norm")
         scores = mx.sym.FullyConnected(hidden.mean(axis=(2, 3)), num_hidden=3, name="scores")
@@ -380,7 +537,7 @@ def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets, he
         labels, lates = [("softmax_label", (4,))], []
         module.bind([("data", (4, 16, 4, 4))], labels)
         module.init_params(mx.init.Xavier())
-        module.init_optimizer(optimizer="adam")
+        module.init_optimizer(optimizer=optimizer)
         for step in [x for x in range(12) if not (is_stock and x in (7, 11))]:
             data = batch(step, "data" if step in (7, 11) else None)
             data = data[:, :, : 4 - step % 2 * has_buckets]
@@ -483,19 +640,23 @@ REASONS_TO_WAIT = {
     "scaler": lambda net, trainer, _: trainer.loss_scaler,
     "monitor": lambda net, trainer, path: mxamp.Monitor(None, path / "run.html"),
     "bfloat16": lambda net, trainer, _: mxamp.init("bfloat16"),
-    "sums": lambda net, trainer, _: setattr(net[-1].bias, "grad_req", "add"),
     "short waits": lambda net, trainer, _: setattr(Waits, "SHORT", 3600),
 }
 
 
-@pytest.mark.parametrize("reason", [*REASONS_TO_WAIT, "stock optimizer", "portable"])
+class OwnOptimizer(mx.optimizer.Signum):
+    """What else its update might do is unknown."""
+
+
+@pytest.mark.parametrize("reason", [*REASONS_TO_WAIT, "own optimizer", "noise", "portable"])
 def test_a_step_waits_if_anything_needs_its_verdict_or_cannot_do_without(
     reason, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MXAMP_KERNELS", "portable" if reason == "portable" else "native")
     mxamp.init("fastest", auto=True)
     net = network()
-    trainer = gluon.Trainer(net.collect_params(), "ftml" if "optimizer" in reason else "sgd")
+    optimizer = {"own optimizer": OwnOptimizer(), "noise": "sgld"}.get(reason, "sgd")
+    trainer = gluon.Trainer(net.collect_params(), optimizer)
     kept = REASONS_TO_WAIT.get(reason, lambda *_: None)(net, trainer, tmp_path)
     for step in range(8):
         backward(net, step, "gradient" if step == 7 else None)
@@ -504,19 +665,6 @@ def test_a_step_waits_if_anything_needs_its_verdict_or_cannot_do_without(
         kept.close()
     assert (is_late, trainer.loss_scaler.skipped_steps) == (reason == "none", 1)
     assert all(np.isfinite(each).all() for each in values_of(net))
-
-
-def test_a_sparse_gradient_is_waited_for():
-    mxamp.init("fastest", auto=True)
-    net = nn.Embedding(5, 1, sparse_grad=True, weight_initializer="zeros")
-    net.initialize()
-    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
-    for step in range(10):
-        with autograd.record():
-            loss = net(nd.array([step % 5]))
-        loss.backward()
-        assert not steps_late(trainer.step, 1)
-    assert net.weight.data().asnumpy().ravel().tolist() == [-2] * 5
 
 
 def test_waits_that_have_become_short_are_noticed(monkeypatch):

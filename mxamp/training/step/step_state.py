@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.arrays import stored_values
 from mxamp._util.agenda import Agenda
 from mxamp.kernels import scan
+from mxamp.kernels.interface import LossBatch
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step.gradients import Gradient
 from mxamp.training.step.outcome import StepResult
@@ -37,34 +38,28 @@ class StepGroup:
 class Losses:
     """The losses behind the present gradients. One that is not finite skips the step."""
 
-    class _Batch(NamedTuple):
-        losses: list[NDArray]
-        # A copy of the smallest accumulating gradient, made just before the next pass. If it is
-        # all zeros, the script has dropped this batch with `zero_grad`.
-        witness: list[NDArray]
-
     def __init__(self) -> None:
-        self._batches: list[Losses._Batch] = []
+        self.batches: list[LossBatch] = []
 
     def add(self, losses: list[NDArray], accumulating: list[Gradient]) -> None:
         """Call it before their backward pass, with the gradients that it will add to."""
         held = [each for each in accumulating if each.is_current]
-        if held and self._batches:
+        if held and self.batches:
             smallest = min((stored_values(each.array) for each in held), key=lambda x: x.size)
-            self._batches[-1].witness.append(smallest.copy())
-        if len(self._batches) > _MAX_LOSSES_HELD:
+            self.batches[-1].witness.append(smallest.copy())
+        if len(self.batches) > _MAX_LOSSES_HELD:
             bad = self.non_finite(zeroed_too=False)[:1]
-            self._batches = [self._Batch(bad, [])]
-        self._batches.append(self._Batch(losses, []))
+            self.batches = [LossBatch(bad, [])]
+        self.batches.append(LossBatch(losses, []))
 
     def all(self) -> list[NDArray]:
-        return [loss for batch in self._batches for loss in batch.losses]
+        return [loss for batch in self.batches for loss in batch.losses]
 
     def non_finite(self, zeroed_too: bool) -> list[NDArray]:
         losses = self.all()
         if not zeroed_too and not scan(losses).all_finite():
             losses = []
-            for batch in self._batches:
+            for batch in self.batches:
                 is_zeroed = batch.witness and scan(batch.witness).sum_of_squares() == 0
                 losses = [] if is_zeroed else losses + batch.losses
         return [losses[i] for i in scan(losses).non_finite()]

@@ -25,7 +25,7 @@ from mxamp._util.messages import some
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.errors import AmpError
-from mxamp.kernels.interface import Guard
+from mxamp.kernels.interface import StepChecks
 from mxamp.optim.updater import GuardedUpdate
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
@@ -95,7 +95,7 @@ class Target(Protocol):
     def update(self, active: Mask, factor: float, ignore_stale: bool) -> list[Action]:
         """Apply the optimizer to the `active` gradients times `factor`."""
 
-    def guarded_update(self, guard: Guard) -> GuardedUpdate | None:
+    def guarded_update(self, checks: StepChecks) -> GuardedUpdate | None:
         """An update of all the weights that checks their true gradients itself, if there is one."""
 
     def overflowed_weights(self) -> Sequence[int]:
@@ -475,13 +475,12 @@ class Stepper:
         """A step that leaves its check to MXNet's engine; see late.py."""
         if not (self._waits.are_long and self._may_be_late(plain)):
             return None
-        # After a skip, a sum of gradients has to be zeroed before the next pass adds to it.
-        if (gradients := self.gradients()).has_sums:
-            return None
+        gradients = self.gradients()
         saved = [*models.latest_first(), *(x.saved_statistics() for x in _with_recent([self]))]
         backups = [each for x in saved for each in x.before_batch.backups(x.statistics)]
+        checks = StepChecks(plain.losses.batches, backups, gradients.accumulating.tolist())
         with unrecorded():
-            update = self._target.guarded_update(Guard(plain.losses.all(), backups))
+            update = self._target.guarded_update(checks)
         if update is None:
             return None
         self._waits.note_late_step()
