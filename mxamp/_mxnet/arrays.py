@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +18,11 @@ Value = TypeVar("Value", NDArray, Symbol)
 
 def is_numpy(value: NDArray | Symbol) -> bool:
     return isinstance(value, (mx.np.ndarray, mx.sym.numpy._Symbol))
+
+
+def value_count(array: NDArray) -> int:
+    """Like `array.size`, which a sparse array refuses. Values that are not stored count too."""
+    return math.prod(array.shape)
 
 
 def as_nd(array: NDArray) -> NDArray:
@@ -127,7 +133,7 @@ def scaled(array: NDArray, factor: float, dtype: str) -> NDArray:
 
 def assign(target: NDArray, source: NDArray) -> None:
     """Overwrite `target`, across devices and storage types."""
-    if is_sparse(target) or target.size:
+    if value_count(target):
         call("_copyto", source, out=target)
 
 
@@ -145,7 +151,7 @@ def store_every_row(array: NDArray) -> None:
 
 
 def fill_zeros(array: NDArray) -> None:
-    if array.size:
+    if value_count(array):
         call("zeros_like", array, out=array)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Optional
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import as_nd
+from mxamp._mxnet.arrays import as_nd, value_count
 
 Names = Optional[Iterable[str]]
 Conditions = Optional[Iterable[Sequence[object]]]
@@ -25,4 +25,4 @@ def merged_params(arg_params: Mapping[str, NDArray], aux_params: Mapping[str, ND
 def copied_params(originals: Mapping[str, NDArray], arrays: Mapping[str, NDArray]) -> Arrays:
     """`originals` with the values in `arrays`, sharing no memory with them."""
     chosen = {name: arrays.get(name, array) for name, array in originals.items()}
-    return {name: array.copy() if array.size else array for name, array in chosen.items()}
+    return {name: array.copy() if value_count(array) else array for name, array in chosen.items()}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import at_least_float32, is_sparse, stored_values
+from mxamp._mxnet.arrays import at_least_float32, is_sparse, stored_values, value_count
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated
@@ -79,7 +79,7 @@ class Recorder:
         return outputs
 
     def _watched(self, array: NDArray, event: Event, is_low: bool) -> NDArray:
-        is_plain = dtype_of(array) in (FLOAT32, "float16") and array.ndim and array.size
+        is_plain = dtype_of(array) in (FLOAT32, "float16") and array.ndim and value_count(array)
         if (
             not is_plain
             or is_sparse(array)

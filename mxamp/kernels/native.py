@@ -19,6 +19,7 @@ from mxamp._mxnet.arrays import (
     is_sparse,
     stored_values,
     use_plain_layout,
+    value_count,
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
 from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
@@ -27,7 +28,7 @@ from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
 from mxamp.errors import AmpError
 from mxamp.kernels.interface import Guard, Kernels, Scan, Update
-from mxamp.kernels.native_arrays import address_of, scanned, size_of
+from mxamp.kernels.native_arrays import address_of, scanned
 from mxamp.kernels.native_guard import NativeGuard, can_guard
 from mxamp.kernels.operators import NATIVE_PREFIX, Operators, connect
 from mxamp.kernels.portable import PortableKernels
@@ -227,6 +228,6 @@ def _hyperparameter_names(library: ctypes.CDLL, rule: Rule) -> list[str]:
 def _update_entry(tensor: Tensor, values: NDArray, rows: NDArray | None) -> list[int]:
     arrays = (values, rows, tensor.weight, tensor.master)
     height = tensor.weight.shape[0] if rows is not None else 0
-    width = size_of(tensor.weight) // height if height else 0
+    width = value_count(tensor.weight) // height if height else 0
     dtype = CODE_OF_NAME[dtype_of(tensor.weight)]
-    return [*map(address_of, arrays), dtype, size_of(values), width, height]
+    return [*map(address_of, arrays), dtype, value_count(values), width, height]

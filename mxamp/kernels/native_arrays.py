@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
 from mxamp._mxnet import NDArray
-from mxamp._mxnet.arrays import is_on_gpu
+from mxamp._mxnet.arrays import is_on_gpu, value_count
 from mxamp._mxnet.dtypes import CODE_OF_NAME, dtype_of
 from mxamp.errors import AmpError
 
@@ -18,11 +16,7 @@ def address_of(array: NDArray | None) -> int:
     return 0 if array is None else array.handle.value
 
 
-def size_of(array: NDArray) -> int:
-    return math.prod(array.shape)  # sparse arrays refuse `size`
-
-
 def scanned(array: NDArray) -> tuple[int, int, int]:
     """Its address, its dtype, and how many of its values could fail to be finite."""
     dtype = dtype_of(array)
-    return address_of(array), CODE_OF_NAME[dtype], size_of(array) if "float" in dtype else 0
+    return address_of(array), CODE_OF_NAME[dtype], value_count(array) if "float" in dtype else 0

@@ -10,14 +10,14 @@ from itertools import accumulate
 from typing import Callable
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import empty, is_on_gpu, is_sparse, stored_values
+from mxamp._mxnet.arrays import empty, is_on_gpu, is_sparse, stored_values, value_count
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
 from mxamp._mxnet.memory import host_bytes
 from mxamp._mxnet.operators import call, plain_layout_function
 from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.agenda import Action
 from mxamp.kernels.interface import Backup, Guard, Guarded, StepChecks
-from mxamp.kernels.native_arrays import address_of, scanned, size_of
+from mxamp.kernels.native_arrays import address_of, scanned
 from mxamp.kernels.rule import Hyperparameters
 
 MAX_KEPT_VALUES = 2**26  # a skip copies them all, and must not be what runs out of memory
@@ -34,7 +34,7 @@ def can_guard(kept: Sequence[NDArray]) -> bool:
     if is_built_with("MKLDNN") and plain_layout_function() is None:
         return False
     are_plain = all(dtype_of(each) == FLOAT32 and not is_sparse(each) for each in kept)
-    return are_plain and sum(map(size_of, kept)) <= MAX_KEPT_VALUES
+    return are_plain and sum(map(value_count, kept)) <= MAX_KEPT_VALUES
 
 
 class NativeGuard(Guard):
@@ -49,7 +49,7 @@ class NativeGuard(Guard):
         self._rows = {role: [_row(role, each) for each in gradients] for role in (_GRADIENT, _SUM)}
         self._sparse = [i for i, each in enumerate(gradients) if is_sparse(each)]
         self._flags = _Flags(len(gradients) + 1)
-        sizes = list(map(size_of, kept))
+        sizes = list(map(value_count, kept))
         # Its pages are first touched by a skip, so until then it takes no memory.
         self._kept = Backup(list(kept), sizes, empty((max(sum(sizes), 1),), mx.cpu()))
         self._kept_rows = _backup_rows(_KEPT, self._kept)

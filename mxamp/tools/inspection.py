@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
+from mxamp._mxnet.arrays import value_count
 from mxamp._mxnet.dtypes import dtype_of
 from mxamp._util.files import PathLike
 from mxamp._util.messages import some
@@ -53,7 +54,7 @@ def inspect_checkpoint(symbol: PathLike, params: PathLike | None, reading: Readi
     labels, states = _labels(graph, free), state_names(graph)
     sizes: Counter[str] = Counter()
     for array in (arrays or {}).values():
-        sizes[dtype_of(array)] += array.size
+        sizes[dtype_of(array)] += value_count(array)
     common = ["there is no parameter file; name it after the graph"] if arrays is None else []
     if not unloadable and upgrade.with_old_pooling(graph, version):
         notes.append("Its pooling states no convention: the input's shape or --pooling decides.")

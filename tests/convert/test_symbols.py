@@ -172,3 +172,11 @@ def test_float16_reaches_through_pooling_and_clip_but_not_into_batch_dot():
     types = output_dtypes(convert_symbol(mx.sym.exp(mx.sym.batch_dot(net, net, name="product"))))
     assert types["pool_output"] == types["clip_output"] == np.float16
     assert types["product_output"] == np.float32
+
+
+def test_a_sparse_weight_stays_sparse():
+    symbol = mx.sym.dot(mx.sym.var("data"), mx.sym.var("rows", stype="row_sparse"))
+    rows = mx.nd.array([[0, 0], [1.5, 2]]).tostype("row_sparse")
+    found = convert_model(symbol, {"rows": rows}, {})[1]["rows"]
+    assert found is not rows and found.stype == "row_sparse"
+    assert found.asnumpy().tolist() == [[0, 0], [1.5, 2]]

@@ -1,11 +1,12 @@
 import json
 
+from mxamp._mxnet.arrays import save_arrays
 from mxamp.cli import main
 
 import pytest
 from checkpoint import cases, training_graphs
 from checkpoint.cases import SHARED, mlp, save
-from mxnet import sym
+from mxnet import nd, sym
 
 
 @pytest.fixture
@@ -31,6 +32,13 @@ def test_a_plain_model(tmp_path, inspect):
     assert not found["convert_obstacles"] and not found["export_obstacles"]
     assert "softmax_label" in text and "2,112" in text
     assert inspect(*files[:2], "--until", "fc0")[1]["outputs"] == ["fc0_output"]
+
+
+def test_a_sparse_weight_counts_by_its_shape(tmp_path, inspect):
+    files = save(tmp_path, *mlp(1))
+    params = {name: x.tostype("row_sparse") for name, x in nd.load(str(files.params)).items()}
+    save_arrays(files.params, params)
+    assert inspect(*files[:2])[1]["parameters"] == {"float32": 33 * 32}
 
 
 def test_what_stands_in_the_way(tmp_path, inspect):

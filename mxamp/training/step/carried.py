@@ -17,7 +17,7 @@ from typing import Any, Callable, NamedTuple
 from weakref import WeakValueDictionary
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import as_nd, at_least_float32, dense, same_kind
+from mxamp._mxnet.arrays import as_nd, at_least_float32, dense, same_kind, value_count
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches import autograd, flow
 from mxamp._mxnet.patches.hooks import around
@@ -44,7 +44,7 @@ class _Export(NamedTuple):
     def may_have_become(self, array: NDArray) -> bool:
         """Allows for a reshape, and for splitting or joining batches."""
         has_same_rows = len(self.shape) > 1 and self.shape[1:] == array.shape[1:]
-        return has_same_rows or math.prod(self.shape) == math.prod(array.shape)
+        return has_same_rows or math.prod(self.shape) == value_count(array)
 
 
 class _FunctionCall:
@@ -90,7 +90,7 @@ class _Follower:
         if (storage := storage_of(array)) in self.gradients:
             return  # its Stepper knows its scale
         before = self._notes.get(storage)
-        is_part = before is not None and _size(array) < _size(before[0].array)
+        is_part = before is not None and value_count(array) < value_count(before[0].array)
         if carried is not None:
             self._notes[storage] = before[0] if before and is_part else Held(array), carried
             self.is_following = True
@@ -130,7 +130,7 @@ class _Follower:
     def note_leaves(self, leaves: Iterable[Leaf], carried: Carried | None) -> None:
         """A pass is about to write these gradients, which no Trainer has."""
         for gradient, accumulates in leaves:
-            self._has_scalar_leaf |= carried is not None and _size(gradient) == 1
+            self._has_scalar_leaf |= carried is not None and value_count(gradient) == 1
             operands = [carried, self.of(gradient)]
             if accumulates and _factors(operands[:1]) != _factors(operands[1:]):
                 operands = operands if _magnitude(gradient) else operands[:1]
@@ -177,7 +177,7 @@ class _Follower:
         carried = self.of(array)
         # Programs log norms and their parameters' gradients all the time, and hardly ever hand
         # those on.
-        is_norm = _size(array) == 1 and not self._has_scalar_leaf
+        is_norm = value_count(array) == 1 and not self._has_scalar_leaf
         if carried and carried.is_likely and not (carried.is_of_parameters or is_norm):
             self._exports.append(_Export(array.shape, _magnitude(array), carried))
 
@@ -248,7 +248,7 @@ def _at_one_scale(
     if not any(operands[i] for i in recorded):
         return inputs, [operands[i] for i in counted if operands[i] or _magnitude(inputs[i])]
     if not any(each.is_likely for each in present):
-        is_loss = all(_size(inputs[i]) == 1 for i in counted)
+        is_loss = all(value_count(inputs[i]) == 1 for i in counted)
         return inputs, present if is_loss else []
     common, raised = rules.merged(present, rules.largest_factor(present)), list(inputs)
     for i in recorded:
@@ -267,17 +267,13 @@ def _divisor(
         return float(attrs["scalar"])
     if name in ("mul_scalar", "multiply_scalar"):
         return 1 / scalar if (scalar := float(attrs["scalar"])) else None
-    if kind is Kind.QUOTIENT and operands[1] is None and _size(inputs[1]) == 1:
+    if kind is Kind.QUOTIENT and operands[1] is None and value_count(inputs[1]) == 1:
         return None if autograd.has_derivative(inputs[1]) else _magnitude(inputs[1])
     return None
 
 
 def _factors(operands: Operands) -> set[float]:
     return {each.factor if each else 1.0 for each in operands}
-
-
-def _size(array: NDArray) -> int:
-    return math.prod(array.shape)  # sparse arrays refuse `size`
 
 
 def _magnitude(array: NDArray) -> float:
