@@ -53,6 +53,7 @@ class StepChecks(NamedTuple):
     batches: Sequence[LossBatch]
     backups: Sequence[Backup]  # after a skip, each is put back if its vectors are not finite
     accumulating: Sequence[bool]  # for each gradient; a skip zeroes those that do
+    unread: int  # how many steps just before this one have flags that are yet to be read
 
 
 class Guarded(NamedTuple):
@@ -63,6 +64,7 @@ class Guarded(NamedTuple):
     # A flag for each gradient, and then one for the losses. It waits for the update, and gives None
     # if that never ran, because an operator before it failed.
     non_finite: Callable[[], list[bool] | None]
+    is_ready: Callable[[], bool]  # the update has begun, so `non_finite` will not wait for long
 
 
 class Guard(ABC):
@@ -70,7 +72,7 @@ class Guard(ABC):
 
     @abstractmethod
     def of_step(self, checks: StepChecks) -> Guarded | None:
-        """None if these cannot be made there. Read its flags before asking for another."""
+        """None if these cannot be made there."""
 
 
 class Update(ABC):

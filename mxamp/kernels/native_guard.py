@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -48,7 +49,7 @@ class NativeGuard(Guard):
         self._library, self._gradients, self._update = library, list(gradients), update
         self._rows = {role: [_row(role, each) for each in gradients] for role in (_GRADIENT, _SUM)}
         self._sparse = [i for i, each in enumerate(gradients) if is_sparse(each)]
-        self._flags = _Flags(len(gradients) + 1)
+        self._flags: dict[int, _Flags] = defaultdict(partial(_Flags, len(gradients) + 1))
         sizes = list(map(value_count, kept))
         # Its pages are first touched by a skip, so until then it takes no memory.
         self._kept = Backup(list(kept), sizes, empty((max(sum(sizes), 1),), mx.cpu()))
@@ -61,8 +62,9 @@ class NativeGuard(Guard):
             return None
         if any(checks.accumulating[i] for i in self._sparse):
             return None
-        undo: list[Action] = [self._queue_undo] if self._kept_rows else []
-        return Guarded(partial(self._actions, checks), undo, self._flags.read)
+        flags = self._flags[checks.unread]
+        undo: list[Action] = [partial(self._queue_undo, flags)] if self._kept_rows else []
+        return Guarded(partial(self._actions, checks), undo, flags.read, flags.are_written)
 
     def _actions(self, checks: StepChecks, hyperparameters: Hyperparameters) -> list[Action]:
         update = self._update(hyperparameters) if self._update else _NO_UPDATE
@@ -85,13 +87,14 @@ class NativeGuard(Guard):
         rows += [_row(*each) for each in losses]
         rows += [row for each in checks.backups for row in _backup_rows(_STATISTIC, each)]
         table = _table([*rows, *self._kept_rows])
-        queue = partial(self._library.mxamp_guarded_update, *table, *self._flags.arguments, *update)
+        flags = self._flags[checks.unread]
+        queue = partial(self._library.mxamp_guarded_update, *table, *flags.arguments, *update)
         # One line, since an action must return straight from the call that changes something.
         return (status := queue()) and mx.base.check_call(status)
 
-    def _queue_undo(self) -> None:
+    def _queue_undo(self, flags: _Flags) -> None:
         count = ctypes.c_int64(len(self._gradients) + 1)
-        status = self._library.mxamp_undo(*_table(self._kept_rows), *self._flags.arguments, count)
+        status = self._library.mxamp_undo(*_table(self._kept_rows), *flags.arguments, count)
         mx.base.check_call(status)
 
 
@@ -125,6 +128,9 @@ class _Flags:
         self._array = empty((count,), mx.cpu(), "uint8")
         self._bytes = host_bytes(self._array)  # no operator of MXNet's is ever given the array
         self.arguments = self._array.handle, self._bytes.obj
+
+    def are_written(self) -> bool:
+        return bytes(self._bytes)[0] != _NEVER_RAN
 
     def read(self) -> list[bool] | None:
         self._array.wait_to_read()

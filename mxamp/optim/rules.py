@@ -20,6 +20,8 @@ from mxamp.kernels.rule import Hyperparameters, Rule
 class OptimizerRule(Rule):
     """A rule that knows which optimizer it stands in for, and how to read its settings."""
 
+    ignores_counts = False  # `hyperparameters` makes no use of `ts`
+
     @abstractmethod
     def applies_to(self, optimizer: mx.optimizer.Optimizer) -> bool:
         """True for exact classes only: a subclass may have changed the update."""

@@ -64,8 +64,11 @@ class _Plan:
 class Verdict(NamedTuple):
     """Of an update that checks its own gradients, and that the optimizer has counted already."""
 
-    non_finite: Callable[[], list[bool] | None]  # as in `Guarded`
-    uncount: Callable[[], None]  # for one that was skipped
+    non_finite: Callable[[], list[bool] | None]  # these two are as in `Guarded`
+    is_ready: Callable[[], bool]
+    uncount: Callable[[], None]  # puts the counts back to what they were before it
+    indices: tuple[Index, ...]
+    ignores_counts: bool  # its numbers do not depend on how many updates came before it
 
 
 class GuardedUpdate(NamedTuple):
@@ -129,7 +132,10 @@ class MasterUpdater(mx.optimizer.Updater):
         else:
             fused = guarded.actions({})
         actions = [*fused, *self._unfused(plan), *guarded.undo]
-        return GuardedUpdate(actions, Verdict(guarded.non_finite, uncount))
+        rule_ignores_them = bool(plan.rule and plan.rule.ignores_counts and not plan.others)
+        ignores_counts = rule_ignores_them and optimizer.lr_scheduler is None
+        verdict = Verdict(guarded.non_finite, guarded.is_ready, uncount, indices, ignores_counts)
+        return GuardedUpdate(actions, verdict)
 
     def overflowed(self) -> list[Index]:
         """The indices of float16 weights that an update left not finite, and that still are."""

@@ -2,8 +2,8 @@
 
 Stock MXNet runs the backward pass while Python goes on, and a step that waited for its check would
 lose that. So one operation in MXNet's engine checks the gradients and then updates or skips. Python
-counts the update at once, and takes that back if it later hears of a skip. It hears before the next
-step, and before anything shows the scaler or the optimizer. Such a step has no result to return.
+counts the update at once, and takes that back if it later hears of a skip. It hears before a step
+that uses the counts, and before anything shows them. Such a step has no result to return.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Waits:
 class _Results:
     # Each is told of every step, but unlike a Stepper's observer may be told a step late.
     listeners: list[Callable[[StepResult], None]] = field(default_factory=list)
-    unheard: dict[LateStep, None] = field(default_factory=dict)
+    unheard: dict[LateSteps, None] = field(default_factory=dict)
 
     def announce(self, result: StepResult) -> None:
         for listener in self.listeners:
@@ -54,8 +54,8 @@ class _Results:
 
     def hear_all(self) -> None:
         """A Trainer's last step is heard only here, perhaps after the Trainer is gone."""
-        for step in list(self.unheard):
-            step.hear()
+        for steps in list(self.unheard):
+            steps.hear()
 
     def close(self) -> None:
         self.unheard.clear()
@@ -64,35 +64,67 @@ class _Results:
 results = runtime.process_state(_Results)
 
 
-class LateStep:
-    """It holds no weight and no gradient, so a model that is dropped is freed at once."""
+class LateSteps:
+    """Steps in a row that Python hears of together.
 
-    def __init__(
-        self, verdict: Verdict, names: Sequence[str], scaler: LossScaler, skips: RecentSkips
-    ) -> None:
-        self._verdict, self._names, self._scaler, self._skips = verdict, names, scaler, skips
+    A script that reads no result runs many steps ahead of stock MXNet, and then sleeps. Woken for
+    each step, Python would start with cold caches, on a core that OpenMP's threads are using.
+    It holds no weight and no gradient, so a model that is dropped is freed at once.
+    """
+
+    MOST = 16
+
+    def __init__(self, names: Sequence[str], scaler: LossScaler, skips: RecentSkips) -> None:
+        self._names, self._scaler, self._skips = names, scaler, skips
+        self.verdicts: list[Verdict] = []
         self._agenda: Agenda | None = None
 
-    def note_queued(self) -> None:
-        results.unheard[self] = None
+    @property
+    def has_room(self) -> bool:
+        """Whether the next step may be queued before these are heard."""
+        if self._agenda is not None or not 0 < len(self.verdicts) < self.MOST:
+            return False
+        return self.takes(first := self.verdicts[0]) and not first.is_ready()
+
+    def takes(self, verdict: Verdict) -> bool:
+        """An update behind others must be the same whether or not they are skipped."""
+        if not self.verdicts:
+            return True
+        return verdict.ignores_counts and verdict.indices == self.verdicts[0].indices
+
+    def adding(self, verdict: Verdict) -> list[Action]:
+        return [
+            partial(self.verdicts.append, verdict),
+            partial(results.unheard.update, {self: None}),
+        ]
 
     def hear(self) -> None:
-        """The first call waits for the update, and counts the step."""
+        """The first call waits for the updates, and counts the steps."""
         if self._agenda is None:
-            self._agenda = Agenda(self._consequences(self._verdict.non_finite()))
+            self._agenda = Agenda(self._consequences())
         if self._agenda:
             self._agenda.run()
 
-    def _consequences(self, non_finite: list[bool] | None) -> list[Action]:
-        forget = partial(results.unheard.pop, self, None)
-        if non_finite is None:  # it counts as no step, like one that an operator's error ended
-            return [self._verdict.uncount, forget]
-        *gradients, loss_is_bad = non_finite
-        result = outcome.verdict(1.0, loss_is_bad, tuple(compress(self._names, gradients)))
+    def _consequences(self) -> list[Action]:
+        # Raising an operator's error clears it, and steps still queued would then run on garbage.
+        flags = [verdict.non_finite() for verdict in reversed(self.verdicts)][::-1]
+        # One that never ran counts as no step, like one that an operator's error ended.
+        heard = [self._result(each) for each in flags if each is not None]
+        applied = sum(result.applied for result in heard)
         return [
-            *(() if result.applied else (self._verdict.uncount,)),
+            # The counts from before the next of these are those after so many updates.
+            *(verdict.uncount for verdict in self.verdicts[applied:][:1]),
+            *(partial(self._counting, result) for result in heard),
+            partial(results.unheard.pop, self, None),
+        ]
+
+    def _result(self, non_finite: list[bool]) -> StepResult:
+        *gradients, loss_is_bad = non_finite
+        return outcome.verdict(1.0, loss_is_bad, tuple(compress(self._names, gradients)))
+
+    def _counting(self, result: StepResult) -> list[Action]:
+        return [
             outcome.counting(self._scaler, result, was_scaled=True, retry=False),
-            forget,
             partial(results.announce, result),
             partial(self._skips.note, result),
         ]

@@ -31,7 +31,7 @@ from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
 from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient, Gradients, Mask
-from mxamp.training.step.late import LateStep, Waits, results
+from mxamp.training.step.late import LateSteps, Waits, results
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import (
     Accumulating,
@@ -114,7 +114,7 @@ class Stepper:
         # Each change is one assignment, so an exception leaves either the old stage or the new one.
         self.stage: Stage = Idle([])
         self._target, self._saved = target, Saved()
-        self._late: LateStep | None = None  # the latest step that did not wait for its check
+        self._late: LateSteps | None = None  # the latest that did not wait for their checks
         self._must_keep_up, self._waits = False, Waits()
 
     @property
@@ -141,6 +141,8 @@ class Stepper:
     def catch_up(self) -> None:
         """Bring the counts of the scaler and the optimizer up to date. It may wait."""
         if self._late is not None:
+            if isinstance(self.stage, Updating):  # it builds on the counts of those before it
+                self._run(self.stage.agenda)
             self._late.hear()
             self._late = None
 
@@ -289,7 +291,8 @@ class Stepper:
     def step(self, ignore_stale: bool = False) -> None:
         """Check, and then update or skip; or finish doing so. `take_result` comes next."""
         if not isinstance(stage := self.stage, Updating):
-            self.catch_up()
+            if not (self._late and self._late.has_room):
+                self.catch_up()
             passes = stage.passes if isinstance(stage, Accumulating) else None
             plain = passes if passes and self._is_plain(passes) else None
             updating = (plain and self._updating_late(plain)) or self._decided(plain, ignore_stale)
@@ -451,6 +454,7 @@ class Stepper:
         return checked
 
     def _decided(self, plain: Passes | None, ignore_stale: bool) -> Updating | None:
+        self.catch_up()
         finite = plain and self._checked_if_finite(plain)
         if (settled := finite or self._settled()) is None:
             return None
@@ -478,16 +482,17 @@ class Stepper:
         gradients = self.gradients()
         saved = [*models.latest_first(), *(x.saved_statistics() for x in _with_recent([self]))]
         backups = [each for x in saved for each in x.before_batch.backups(x.statistics)]
-        checks = StepChecks(plain.losses.batches, backups, gradients.accumulating.tolist())
+        late = self._late or LateSteps(gradients.names, self.scaler, self.skips)
+        accumulating = gradients.accumulating.tolist()
+        checks = StepChecks(plain.losses.batches, backups, accumulating, len(late.verdicts))
         with unrecorded():
             update = self._target.guarded_update(checks)
-        if update is None:
+        if update is None or not late.takes(update.verdict):
             return None
         self._waits.note_late_step()
-        late = LateStep(update.verdict, gradients.names, self.scaler, self.skips)
         remember = partial(setattr, self, "_late", late)
         finish = partial(self._finish, plain, None)
-        agenda = Agenda([*update.actions, remember, late.note_queued, finish])
+        agenda = Agenda([*update.actions, remember, *late.adding(update.verdict), finish])
         checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
         return Updating(checked, StepGroup(1.0, None), None, agenda, [])
 
