@@ -215,6 +215,30 @@ def test_a_sparse_sum_is_zeroed_by_a_skip():
     assert param.data().asnumpy().ravel().tolist() == [-8, 0]
 
 
+@pytest.mark.parametrize("optimizer", UNFUSED)
+def test_a_late_skip_leaves_no_trace_in_the_optimizers_attributes(optimizer):
+    def numbers():
+        return {k: v for k, v in vars(trainer.optimizer).items() if isinstance(v, (int, float))}
+
+    mxamp.init("fastest", auto=True)
+    schedule = mx.lr_scheduler.CosineScheduler(20, base_lr=0.01)
+    net, trainer = calm_trainer(optimizer, lr_scheduler=schedule)
+    before = numbers()
+    backward(net, 6, "gradient")
+    assert steps_late(trainer.step, 4)
+    assert numbers() == before
+
+
+def test_a_skip_spoils_no_state_that_the_optimizer_has_yet_to_make():
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer("adamax")
+    trainer._updaters[0].states.clear()
+    for step, fault in enumerate(["data", None]):
+        backward(net, step, fault)
+        trainer.step(4)
+    assert all(np.isfinite(values).all() for values in values_of(net))
+
+
 @pytest.mark.parametrize(("optimizer", "adds"), [("sgd", False), ("signum", False), ("sgd", True)])
 def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass(optimizer, adds):
     mxamp.init("fastest", auto=True)

@@ -5,7 +5,7 @@ import itertools
 import mxamp
 from mxamp.optim.adamw import AdamW
 from mxamp.optim.rules import all_rules
-from mxamp.training.step.late import LateSteps
+from mxamp.training.step.late import LateSteps, results
 
 import mxnet as mx
 import pytest
@@ -135,6 +135,17 @@ def test_an_operator_that_fails_costs_the_steps_that_were_queued_behind_it():
     found, expected = ending(net, trainer), ending(*calm_trainer())
     assert found[:2] == expected[:2]
     assert_same([found[2][0], found[2][-1]], [expected[2][0], expected[2][-1]], 0)
+
+
+def test_no_step_joins_those_that_have_been_heard():
+    net, trainer, gate = held_up(last=lambda x: nd.Custom(x, op_type="failing_backward"))
+    gate.opened.set()
+    with pytest.raises(mx.MXNetError, match="scale parameter"):
+        results.hear_all()
+    results.hear_all()
+    backward(net, 7)
+    trainer.step(4)
+    assert trainer.loss_scaler.steps == 7
 
 
 @pytest.mark.parametrize("stride", [17, slow_unless(False, 1)])
