@@ -45,6 +45,11 @@ def held_up(optimizer="sgd", last=lambda x: x, **settings):
     return net, trainer, gate
 
 
+def open_when_heard(gate, monkeypatch):
+    hear = LateSteps.hear
+    monkeypatch.setattr(LateSteps, "hear", lambda steps: (gate.opened.set(), hear(steps)))
+
+
 def ending(net, trainer):
     optimizer = trainer.optimizer
     counts = optimizer.num_update, set(optimizer._index_update_count.values())
@@ -105,8 +110,7 @@ def test_a_step_hears_of_those_before_it_if_it_must(optimizer, change, queued, m
         trainer.step(4)
     if change:
         change(net, trainer._optimizer)
-    hear = LateSteps.hear
-    monkeypatch.setattr(LateSteps, "hear", lambda steps: (gate.opened.set(), hear(steps)))
+    open_when_heard(gate, monkeypatch)
     backward(net, 12)
     earlier = unheard()
     trainer.step(4)
@@ -122,6 +126,25 @@ def test_a_step_hears_of_one_that_is_over():
     backward(net, 7)
     nd.waitall()
     assert steps_late(trainer.step, 4) and len(unheard()) == 1
+
+
+@pytest.mark.parametrize(("still_queued", "left_unheard"), [(1, 1), (2, 4)])
+def test_steps_are_heard_once_the_engine_is_one_behind(still_queued, left_unheard, monkeypatch):
+    net, trainer, first_gate = held_up()
+    gate, scores = Gate(), []
+    for step in (7, 8):
+        with autograd.record():
+            scores.append(net(batch(step)))
+            loss = (gate(scores[-1]) if step == 9 - still_queued else scores[-1]).square()
+        loss.backward()
+        trainer.step(4)
+    first_gate.opened.set()
+    scores[-still_queued].wait_to_read()
+    backward(net, 9)
+    open_when_heard(gate, monkeypatch)
+    trainer.step(4)
+    gate.opened.set()
+    assert len(unheard()) == left_unheard
 
 
 def test_an_operator_that_fails_costs_the_steps_that_were_queued_behind_it():

@@ -72,7 +72,7 @@ class LateSteps:
     It holds no weight and no gradient, so a model that is dropped is freed at once.
     """
 
-    MOST = 16
+    MOST = 64  # below the default `max_consecutive_skips`, which only a step that waits enforces
 
     def __init__(self, names: Sequence[str], scaler: LossScaler, skips: RecentSkips) -> None:
         self._names, self._scaler, self._skips = names, scaler, skips
@@ -84,7 +84,9 @@ class LateSteps:
         """Whether the next step may be queued before these are heard."""
         if self._agenda is not None or not 0 < len(self.verdicts) < self.MOST:
             return False
-        return self.takes(first := self.verdicts[0]) and not first.is_ready()
+        # A script that reads a result in each step is never more than two ahead.
+        last_but_one = self.verdicts[-2:][0]
+        return self.takes(last_but_one) and not last_but_one.is_ready()
 
     def takes(self, verdict: Verdict) -> bool:
         """An update behind others must be the same whether or not they are skipped."""
