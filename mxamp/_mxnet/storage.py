@@ -68,11 +68,15 @@ class NotesOnArrays(dict[Key, tuple[Held, Note]], Generic[Key, Note]):
 
     _survivors = 0
 
+    def snapshot(self) -> list[tuple[Key, tuple[Held, Note]]]:
+        """`list(self.items())` allocates as it goes, and a collection lets other threads in."""
+        return [(key, entry) for key in list(self) if (entry := self.get(key)) is not None]
+
     def sweep(self) -> None:
         """Costs a constant time on average, since a long dict is swept only once it has doubled."""
         if len(self) > _SWEPT_AT_ONCE and self._survivors <= len(self) < 2 * self._survivors:
             return
-        for key, (held, _) in list(self.items()):
+        for key, (held, _) in self.snapshot():
             if held.is_abandoned:
                 self.pop(key, None)
         self._survivors = len(self)

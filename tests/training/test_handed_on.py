@@ -10,7 +10,7 @@ import mxamp
 from mxamp import LossScaler
 from mxamp._mxnet.patches import leaves
 from mxamp._mxnet.patches.autograd import recorded_name
-from mxamp._mxnet.storage import Held, storage_of
+from mxamp._mxnet.storage import Held, NotesOnArrays, storage_of
 from mxamp.training.step.carried import follower
 
 import mxnet as mx
@@ -359,3 +359,17 @@ def test_views_share_a_storage_that_is_abandoned_with_the_last_of_them():
     assert not held[0].is_abandoned
     del row
     assert held[0].is_abandoned and held[1].is_abandoned
+
+
+def test_notes_may_be_added_while_they_are_swept():
+    """A collection can start at any allocation, and let a Function's thread in."""
+    kept, notes = nd.zeros(1), NotesOnArrays()
+    notes.update(dict.fromkeys(range(5000), (Held(kept), None)))
+    notes["gone"] = Held(nd.zeros(1)), None
+    nd.waitall()
+    gc.callbacks.append(lambda *_: notes.update({object(): notes[0]}))
+    try:
+        notes.sweep()
+    finally:
+        gc.callbacks.pop()
+    assert "gone" not in notes and notes.keys() >= set(range(5000))

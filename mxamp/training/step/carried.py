@@ -122,7 +122,7 @@ class _Follower:
 
     def begin_scaled_pass(self, group: StepGroup) -> None:
         if self._open is None:  # guesses do not outlive their step
-            for storage, (_, carried) in list(self._notes.items()):
+            for storage, (_, carried) in self._notes.snapshot():
                 if carried.doubt:
                     self._notes.pop(storage, None)
         self._open, self.is_following = group, True
