@@ -7,14 +7,13 @@ other, with every error message, to MXNet's own function.
 from __future__ import annotations
 
 import ctypes
-import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache, wraps
 from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.arrays import device_of
+from mxamp._mxnet.arrays import device_of, value_count
 from mxamp._util.runtime import Replacement
 
 _LIB = mx.base._LIB
@@ -107,7 +106,7 @@ def _reshaping() -> Replacement:
             place = ctypes.byref(handle)
             if not _LIB.MXNDArrayReshape64(array.handle, len(extents), wanted, False, place):
                 result = _CLASSIC(handle, array.writable)
-                if math.prod(result.shape) == math.prod(array.shape):
+                if value_count(result) == value_count(array):
                     return result
         return plain(array, *shape, **options)
 

@@ -6,10 +6,10 @@ For a small model, asking the rules each time would take as long as the operator
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable, Sequence
 
 from mxamp._mxnet import NDArray
+from mxamp._mxnet.arrays import value_count
 from mxamp._mxnet.dtypes import FASTEST
 from mxamp._mxnet.gluon import has_frozen_parameter
 from mxamp._mxnet.patches.autograd import autograd_modes
@@ -67,7 +67,7 @@ def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) 
         return False
     if op not in _MAY_CHANGE:
         return True
-    if op in FASTER_ALONE and inputs and math.prod(inputs[0].shape) < MIN_VALUES_ALONE:
+    if op in FASTER_ALONE and inputs and value_count(inputs[0]) < MIN_VALUES_ALONE:
         return True
     return _unchanged.recalls(_call_key(op, inputs, values))
 

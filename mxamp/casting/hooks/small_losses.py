@@ -7,13 +7,13 @@ derivative is what the separate calls would give.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Callable
 
 from mxamp._mxnet import Block, NDArray, mx
+from mxamp._mxnet.arrays import value_count
 from mxamp._mxnet.gluon import has_stock_code, is_hybridized_or_hooked
 from mxamp._util.runtime import runtime
 from mxamp.casting.hooks import shortcut
@@ -54,7 +54,7 @@ def run_small_loss(block: Block, args: Sequence[Any]) -> NDArray | None:
         return None
     settings = SMALL_LOSSES[type(block)](block)
     # On more values than this, a rule may replace one of the calls.
-    is_small = 0 < math.prod(args[0].shape) < MIN_VALUES_ALONE
+    is_small = 0 < value_count(args[0]) < MIN_VALUES_ALONE
     if not (is_small and _NUMBERS.issuperset(map(type, settings))):
         return None
     graphs, key = _thread.loss_graphs, (type(block), len(args), *settings)
