@@ -5,7 +5,7 @@ from mxamp._mxnet.runtime import onednn_bfloat16
 from mxamp._util.runtime import runtime
 from mxamp.casting import backends
 from mxamp.casting.control import HOOKS
-from mxamp.kernels import native
+from mxamp.kernels import cpu_choice, native
 
 import mxnet as mx
 import numpy as np
@@ -43,6 +43,16 @@ def bfloat16_mode(request, monkeypatch):
     support = support._replace(has_amx=request.param == "amx")
     monkeypatch.setattr(backends, "onednn_bfloat16", lambda: support)
     return request.param
+
+
+@pytest.fixture
+def own_bfloat16(monkeypatch):
+    """The choices of a CPU with AMX, where mxamp's operators give the same numbers on any CPU."""
+    if reason := cpu_choice()[0].operators.missing_products:
+        pytest.skip(reason)
+    support = onednn_bfloat16()._replace(runs=True, is_fast=True, has_amx=True)
+    monkeypatch.setattr(backends, "onednn_bfloat16", lambda: support)
+    monkeypatch.delenv("MXAMP_BFLOAT16", raising=False)
 
 
 def pytest_runtest_setup(item):

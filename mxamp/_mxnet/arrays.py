@@ -60,6 +60,12 @@ def is_on_gpu(array: NDArray) -> bool:
     return device_of(array)[0] == "gpu"
 
 
+def in_own_memory(array: NDArray) -> NDArray:
+    """A graph refuses a batch in shared or pinned memory beside weights that are not."""
+    kind, number = device_of(array)
+    return array.copyto(mx.cpu(number)) if kind in ("cpu_shared", "cpu_pinned") else array
+
+
 def use_plain_layout(array: NDArray) -> None:
     """Undo, in place, the reordering of a weight by MKLDNN's inference."""
     mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(array.handle))

@@ -13,11 +13,10 @@ from mxamp._mxnet import Block, NDArray, Parameter, Symbol, mx
 from mxamp._mxnet.arrays import in_current_front_end, same_kind
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches import leaves
-from mxamp._mxnet.patches.lean import lean_forward
+from mxamp._mxnet.storage import storage_of
 
 import numpy
 
-_STOCK_FILES = (mx.gluon.__path__[0], lean_forward.__code__.co_filename)
 _REQUEST = attrgetter("_grad_req")
 dtype_and_request = attrgetter("_dtype", "_grad_req")  # of a parameter
 
@@ -56,9 +55,9 @@ def has_graph(block: Any) -> bool:
     return bool(vars(block).get("_cached_graph"))
 
 
-def attributes_of(owner: object) -> list[object]:
-    """The values of its attributes, but for a block's name scope, which would keep it alive."""
-    return [value for name, value in vars(owner).items() if name != "_scope"]
+def attributes_of(block: Block) -> list[object]:
+    """The values of its attributes, but for those that only naming and shape inference use."""
+    return [value for name, value in vars(block).items() if name not in ("_scope", "_cached_graph")]
 
 
 def is_hybridized_or_hooked(block: Any) -> bool:
@@ -66,24 +65,11 @@ def is_hybridized_or_hooked(block: Any) -> bool:
     return bool(is_watched or vars(block).get("_active"))
 
 
-def has_stock_code(block: Any) -> bool:
-    """Whether Gluon's own methods compute it. A script may have replaced them."""
-    methods = block.forward, getattr(block, "hybrid_forward", block.forward)
-    try:
-        return all(each.__code__.co_filename.startswith(_STOCK_FILES) for each in methods)
-    except AttributeError:
-        return False
-
-
 class TracedBlock(mx.gluon.HybridBlock):
-    """A hybridized stand-in for a block, which it neither changes nor keeps alive.
+    """A hybridized stand-in for a block, which it neither changes nor keeps alive."""
 
-    MXNet records the operators of an inlined one singly, so it can be differentiated twice.
-    """
-
-    def __init__(self, block: Block, is_inlined: bool = False) -> None:
+    def __init__(self, block: Block) -> None:
         super().__init__(prefix="")
-        self.is_inlined, self._flags = is_inlined, [("inline_limit", 2**20)] * is_inlined
         self._source, self._active = weakref.ref(block), True
         self._params.update(block.collect_params())
 
@@ -91,6 +77,8 @@ class TracedBlock(mx.gluon.HybridBlock):
         # Tracing uses up names, and leaves each parameter a variable that `cast` does not renew.
         variables = {param: param._var for param in self._params.values()}
         try:
+            for param in variables:
+                param._var = None
             with mx.name.NameManager():
                 return self.forward(data)
         finally:
@@ -170,6 +158,15 @@ def stored_arrays(param: Any) -> list[NDArray]:
 def gradient_arrays(param: Any) -> list[NDArray]:
     """The gradient on each device; none for a frozen or uninitialised parameter."""
     return param._grad or []
+
+
+def is_overwritten_by_backward(param: Any, gradient: NDArray) -> bool:
+    """Whether `gradient` is the parameter's own, with grad_req='write'.
+
+    A script may have attached another one to the parameter's array, with any request.
+    """
+    own = map(storage_of, gradient_arrays(param))
+    return param._grad_req == "write" and storage_of(gradient) in own
 
 
 def retype(param: Any, dtype: Any, arrays: list[NDArray]) -> None:

@@ -10,7 +10,13 @@ from typing import Any, Callable
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import is_sparse, same_kind
 from mxamp._mxnet.dtypes import dtype_of
-from mxamp._mxnet.patches.autograd import has_derivative, recorded_name
+from mxamp._mxnet.patches.autograd import (
+    _input_names,
+    _recorded_symbol,
+    has_derivative,
+    recorded_name,
+    with_gradient_arrays,
+)
 
 
 def as_outputs_of_one_operator(outputs: Sequence[NDArray]) -> list[NDArray]:
@@ -49,6 +55,18 @@ def map_outputs(function: Callable[[NDArray], NDArray], outputs: Any) -> Any:
     for arrays in by_operator.values():
         results.update(zip(map(id, arrays), as_outputs_of_one_operator([*map(function, arrays)])))
     return walk(outputs, lambda array: results[id(array)])
+
+
+def recorded_operator(array: NDArray) -> str | None:
+    """The operator that made an array, if that call was recorded."""
+    symbol = _recorded_symbol(array.handle)
+    return None if symbol is None else symbol.attr("op_name")
+
+
+def leaves_of(array: NDArray) -> set[str]:
+    """The recorded names of the arrays with gradients that `array` was computed from."""
+    symbol = _recorded_symbol(array.handle)
+    return set() if symbol is None else with_gradient_arrays(_input_names(symbol))
 
 
 def _are_apart(first: NDArray, last: NDArray) -> bool:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mxamp._mxnet import mx
 from mxamp._util import cpu
@@ -67,6 +67,14 @@ def default_threads() -> int:
     """MXNet takes half of an x86's processors, with or without hyper-threading (openmp.cc)."""
     processors = len(cpu.processors())
     return max(processors // 2, 1) if cpu.is_x86() else processors
+
+
+def copy_monitor(old: Any, new: Any) -> None:
+    """Give one executor the callback that `Module.install_monitor` has given another."""
+    new._monitor_callback, new._monitor_all = old._monitor_callback, old._monitor_all
+    if old._monitor_callback is not None:
+        settings = old._monitor_callback, None, int(old._monitor_all)
+        mx.base.check_call(mx.base._LIB.MXExecutorSetMonitorCallbackEX(new.handle, *settings))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.graph_pass import SCOPE_ATTR
-from mxamp.casting.hooks import blocks, executors, functions, imperative, owners, shortcut
+from mxamp.casting.hooks import blocks, executors, functions, imperative, owners, shortcut, weights
 from mxamp.casting.policy import Policy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,6 +37,7 @@ def _entry_points() -> list[Replacement]:
         owners.owning_calls(),
         around(mx.nd.NDArray, "attach_grad", imperative.attach_grad),
         around(mx.np.ndarray, "attach_grad", imperative.attach_grad),
+        around(mx.gluon.Parameter, "data", weights.parameter_data),
         around(mx.autograd.Function, "__call__", call_function),
     ]
 

@@ -10,13 +10,19 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mxamp._mxnet import Symbol, mx
+from mxamp._mxnet.dtypes import FASTEST, LOW
 from mxamp.casting import table
 from mxamp.casting.backends.interface import Backend
-from mxamp.casting.lowering import Call, Lowering, Native
+from mxamp.casting.lowering import Call, Kept, Lowering, Native
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
-from mxamp.graph.ir import Entry, Graph, integers, is_set
+from mxamp.casting.rules.digits import CENTRE_IT
+from mxamp.graph.analyses import after, before
+from mxamp.graph.ir import Entry, Graph, Node, integers, is_set
 from mxamp.graph.shapes import Shape, Shapes
+
+# A node, by its graph's size and its position there. Names may repeat, and differ between runs.
+Place = tuple[int, int]
 
 
 class Form(Enum):
@@ -38,6 +44,7 @@ class Layer(NamedTuple):
     advice: str
     multiplications: int  # of a matrix product; 0 for other operators
     form: Form
+    is_kept: bool = False  # it, or its result, is float32 because of its values
 
 
 class Decision(NamedTuple):
@@ -48,6 +55,7 @@ class Decision(NamedTuple):
     # The name and operator of each node that it covers; none for a pattern that was turned down.
     nodes: Sequence[tuple[str, str]]
     operands: Sequence[Entry] = ()  # in the graph on which shapes are inferred
+    places: Sequence[Place] = ()  # of its nodes
 
     def layers(self, form: Form) -> list[Layer]:
         lowering, call = self.lowering, self.call
@@ -67,9 +75,19 @@ class Decision(NamedTuple):
                 advice,
                 work * (op == call.op),
                 form,
+                lowering.advice == CENTRE_IT,
             )
             for name, op in self.nodes
         ]
+
+
+class LowValue(NamedTuple):
+    """A value that "fastest" rounds."""
+
+    entry: Entry  # in the float32 twin of the graph
+    dtype: str
+    places: Sequence[Place]  # of the layer that rounds it
+    remedy: Kept
 
 
 class CastGraph:
@@ -79,12 +97,36 @@ class CastGraph:
         self, graph: Graph, decisions: Sequence[Decision], twin: Graph, found: dict[Entry, Shape]
     ) -> None:
         self.graph, self.decisions = graph, decisions
-        self._twin, self._entries = twin, twin.used_entries()
+        self.twin, self._entries = twin, twin.used_entries()
         self._ranks = [len(found.get(entry, ())) for entry in self._entries]
 
     @cached_property
     def _symbol(self) -> Symbol:
-        return Graph(self._entries, self._twin.attrs).to_symbol()
+        return Graph(self._entries, self.twin.attrs).to_symbol()
+
+    @cached_property
+    def low_values(self) -> list[LowValue]:
+        """But for attention's weights, which carry no less for being nearly equal."""
+        found, weights = [], attention_weights(self.twin)
+        for each in self.decisions:
+            if not (each.nodes and each.policy.dtype == FASTEST and each.lowering.is_low):
+                continue
+            op, values = each.call.op, []
+            if op in table.PRODUCTS:
+                pairs = zip(each.operands, each.call.operands)
+                values = [(entry, Kept.LAYER) for entry, x in pairs if not x.is_weight]
+            if each.lowering.output.precision in LOW and not table.is_exact(op, each.call.attrs):
+                values.append((Entry(self.twin.nodes[each.places[-1][1]]), Kept.RESULT))
+            found += [
+                LowValue(entry, each.backend.dtype, each.places, remedy)
+                for entry, remedy in values
+                if entry.node not in weights
+            ]
+        return found
+
+    @cached_property
+    def low_places(self) -> frozenset[Place]:
+        return frozenset(place for value in self.low_values for place in value.places)
 
     @cached_property
     def _questions(self) -> list[tuple[int, list[int]]]:
@@ -119,6 +161,25 @@ class CastGraph:
                     return None
             decisions.append(Decision(old.backend, old.policy, calls[key], *old[3:]))
         return decisions
+
+
+def attention_weights(graph: Graph) -> set[Node]:
+    """Each softmax, and what masks, dropout and reshapes make of it."""
+    return after(graph, lambda x: x.op in table.SOFTMAX, lambda x: x.op in table.AFTER_SOFTMAX)
+
+
+def attention_products(graph: Graph) -> set[Node]:
+    """The products that take a softmax, and those whose results that softmax is of."""
+    weights = attention_weights(graph)
+    products = {node for node in graph.nodes if node.op in table.PRODUCTS}
+    second = {node for node in products if any(entry.node in weights for entry in node.inputs)}
+    taken = weights & before(graph, second.__contains__, lambda x: x.op in table.AFTER_SOFTMAX)
+    first = before(
+        graph,
+        lambda x: x in taken and x.op in table.SOFTMAX,
+        lambda x: x.op in table.BEFORE_SOFTMAX,
+    )
+    return second | (first & products)
 
 
 def _multiplications(call: Call) -> int:

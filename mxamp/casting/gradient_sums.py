@@ -1,20 +1,98 @@
-"""Keeping the sums of bfloat16 gradients from MXNet, which is slow at them and rounds towards zero.
+"""Who sums the gradient of a value that has several users.
 
-MXNet sums where a value has several users. So one of mxamp's operators gives each user a copy of
-its result, and sums their gradients itself (csrc/operators/support/copies.h).
+MXNet may ask any backward pass to add to a gradient in place: when the value has many users, by a
+count that the environment sets, or when it is a variable with grad_req='add'. mxamp's operators are
+not told of that request and would overwrite the sum, and amp_cast drops its own term. So each of
+them reads only values that nothing else reads, and MXNet's copy does the adding for it.
+
+MXNet also merges equal nodes before it runs a graph, which gives a value users that no pass has
+seen. It never merges nodes whose attributes differ, so a number of its own keeps a node apart.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Iterable
+from itertools import count
 
-from mxamp.graph.analyses import user_counts
+from mxamp.casting import table
+from mxamp.graph.analyses import made_of, user_counts
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.rewrite import rewritten
 from mxamp.kernels.operators import NATIVE_PREFIX
 
+APART_ATTR = "__mxamp_apart__"
+_STATISTICS = (3, 4)  # BatchNorm writes to these inputs, so it must not be given copies
+
+
+def can_add(op: str) -> bool:
+    """Whether its backward pass honours a request to add to a gradient."""
+    return not (op == "amp_cast" or op.startswith(NATIVE_PREFIX))
+
+
+def with_private_inputs(
+    graph: Graph, accumulating: Collection[str], constant: Collection[str]
+) -> Graph:
+    """`graph`, in which no gradient of an operator that cannot add is ever a term of a sum.
+
+    The variables in `accumulating` may have grad_req='add', and those in `constant` no gradient.
+    """
+    users, without_gradient, numbers = user_counts(graph), made_of(graph, constant), count()
+    reads = [(node, i) for node in graph.nodes for i in _inputs_that_cannot_be_added_to(node)]
+    reads = [(node, i) for node, i in reads if node.inputs[i].node not in without_gradient]
+    copied = {
+        (node, i) for node, i in reads if not _is_private(node.inputs[i], users, accumulating)
+    }
+    copies = Counter(node.inputs[i] for node, i in copied)
+    sources = {node.inputs[i].node for node, i in reads if (node, i) not in copied}
+    in_graph_memory: dict[Entry, Entry] = {}
+
+    def copy_of(entry: Entry, user: Node) -> Entry:
+        # A copy of a computed value shares its memory, and one of a variable does not.
+        op, attrs = ("_copy", {})
+        if entry.node.is_variable:
+            op, attrs = "Cast", {"dtype": str(entry.node.declared_dtype)}
+        attrs.update(user.hidden_attrs, **{APART_ATTR: f"copy{next(numbers)}"})
+        return Entry(Node(op, f"{entry.node.name}_{attrs[APART_ATTR]}", attrs, [entry]))
+
+    def separate(old: Entry, node: Node) -> None:
+        if old.node in sources and not node.is_variable:
+            node.attrs.setdefault(APART_ATTR, f"node{next(numbers)}")
+        for i, source in enumerate(old.node.inputs):
+            if (old.node, i) not in copied:
+                continue
+            copied.remove((old.node, i))  # a node comes here once for each of its outputs
+            if source.node.is_variable and copies[source] > 1:
+                if source not in in_graph_memory:
+                    in_graph_memory[source] = copy_of(node.inputs[i], node)
+                node.inputs[i] = in_graph_memory[source]
+            node.inputs[i] = copy_of(node.inputs[i], node)
+
+    return rewritten(graph, separate) if reads else graph
+
+
+def _inputs_that_cannot_be_added_to(node: Node) -> Iterable[int]:
+    if can_add(node.op):
+        return ()
+    needs = node.attrs.get("needs_gradient", "")
+    written = _STATISTICS if node.op == f"{NATIVE_PREFIX}batch_norm" else ()
+    return (i for i in range(len(node.inputs)) if needs[i : i + 1] != "0" and i not in written)
+
+
+def _is_private(entry: Entry, users: Counter[Entry], accumulating: Collection[str]) -> bool:
+    source = entry.node
+    if source.is_variable:
+        return users[entry] == 1 and source.name not in accumulating
+    # A Custom operator hands each of its attributes to Python, so it cannot take a number.
+    return users[entry] == 1 and source.op not in table.HANDS_GRADIENT_ON and source.op != "Custom"
+
 
 def with_a_copy_for_each_user(graph: Graph) -> Graph:
+    """MXNet is slow to sum bfloat16 gradients, and rounds towards zero.
+
+    So one of mxamp's operators gives each user a copy of its result, and sums their gradients
+    itself (csrc/operators/support/copies.h).
+    """
     users = {x.node: n for x, n in user_counts(graph).items() if n > 1 and _can_copy(x.node)}
     handed_out: Counter[Node] = Counter()
     met: set[Node] = set()

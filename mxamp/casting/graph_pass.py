@@ -7,16 +7,27 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
+from operator import itemgetter
 from typing import NamedTuple
 
 from mxamp._mxnet import mx
 from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW
 from mxamp.casting import table
 from mxamp.casting.backends import Backends
-from mxamp.casting.backends.interface import Backend, before_reshape, with_accumulating_cast
-from mxamp.casting.decisions import CastGraph, Decision
-from mxamp.casting.gradient_sums import with_a_copy_for_each_user
-from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueType, rounded, stored
+from mxamp.casting.backends.interface import Backend, before_reshape
+from mxamp.casting.decisions import CastGraph, Decision, Place, attention_products
+from mxamp.casting.gradient_sums import APART_ATTR, with_a_copy_for_each_user, with_private_inputs
+from mxamp.casting.lowering import (
+    Call,
+    Kept,
+    Lowering,
+    Operand,
+    Substitute,
+    ValueType,
+    rounded,
+    stored,
+)
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
 from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
@@ -46,8 +57,8 @@ STORAGE_ATTR = "__mxamp_storage__"
 LAYER_ATTR = "__mxamp_layer__"
 _GROUP_ATTR = "__ctx_group__"
 
-# From this many users on, MXNet sums a value's gradient by adding in place, in the value's dtype.
-_IN_PLACE_SUM = 8
+# MXNet sums a value's gradient in the value's dtype, where a long sum of low terms stalls.
+_MAX_LOW_TERMS = 7
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,7 @@ class Options:
     shapes_flow_forward: bool = True
     marks_layers: bool = False
     is_explained: bool = False  # the decisions get shapes even where they need none
+    kept: Collection[tuple[Hashable, Kept]] = ()  # by place; see levels.py
 
     def placement(self, node: Node) -> tuple[Backend, Policy]:
         policy = self.policy.with_dtype(node.attrs.get(SCOPE_ATTR, self.policy.dtype))
@@ -119,6 +131,8 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
         cast.graph = with_casts_apart_from_rectifiers(cast.graph)
     if options.training and options.shapes:
         cast.graph = with_a_copy_for_each_user(cast.graph)
+    if options.training:
+        cast.graph = with_private_inputs(cast.graph, options.accumulating, options.constant)
     return cast
 
 
@@ -158,8 +172,15 @@ class CastPass:
         self._decisions: dict[Node, list[Decision]] = {}
         self._casts: dict[Hashable, Entry] = {}
         self._shares: Counter[Hashable] = Counter()
-        self._grad_summed_in_place: set[Entry] = set()
+        self._numbers = count()
         self._weights = made_of(graph, options.parameters)
+        parameters = {node for node in graph.variables if node.name in options.parameters}
+        self._learnt = self._weights & after(graph, parameters.__contains__, lambda _: True)
+        self._attention = attention_products(graph)
+        self._places: dict[Node, Place] = {
+            node: (len(graph.nodes), position) for position, node in enumerate(graph.nodes)
+        }
+        self._kept = dict(sorted(options.kept, key=itemgetter(1)))
         self._frozen = made_of(graph, options.frozen)
         self._constant = made_of(graph, options.constant)
         # An operator that works in place hands a view on, forward and backward.
@@ -207,9 +228,10 @@ class CastPass:
             values = [self._variable(node)] if node.is_variable else self._operator(node)
             for entry, value in zip(self._outputs[node], values):
                 value = value._replace(origin=entry)
-                if self._options.training and self._users[entry] >= _IN_PLACE_SUM:
+                if self._options.training and self._users[entry] > _MAX_LOW_TERMS:
                     value = self._widened(value, node)
-                    self._grad_summed_in_place.add(value.entry)
+                elif value.type.storage in LOW:
+                    self._keep_apart(value.entry.node)
                 self._values[entry] = value
         return self._values[old].entry
 
@@ -237,7 +259,7 @@ class CastPass:
         elif attrs.get("dtype") in LOW:  # zeros(dtype='float16') and the like
             lowering = Lowering(lowering.inputs, stored(attrs["dtype"]))
         sources = [
-            self._as(value, want, node, lowering.is_native, i in lowering.takes_channels_last)
+            self._as(value, want, node, i in lowering.takes_channels_last)
             for i, (value, want) in enumerate(zip(inputs, lowering.inputs))
         ]
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
@@ -292,6 +314,8 @@ class CastPass:
         backend, policy = options.placement(node)
         if not options.shapes_flow_forward:
             backend = backend.portable()
+        covered = (*reversed(match.absorbed), node)
+        places = [self._places[each] for each in covered]
         call = Call(
             match.op,
             match.attrs,
@@ -302,12 +326,13 @@ class CastPass:
             feeds_normalization=node in self._feeding_normalization,
             feeds_images=node in self._feeding_images,
             keeps_order=options.keeps_order,
+            is_attention=node in self._attention,
+            kept=max(self._kept.get(place, Kept.NOTHING) for place in places),
         )
-        nodes = [(each.name, each.op) for each in (*reversed(match.absorbed), node)]
+        nodes = [(each.name, each.op) for each in covered]
         twins = [self._twins[entry] for entry in match.inputs]
-        return Decision(
-            backend, policy, call, self._lower(node, backend, policy, call), nodes, twins
-        )
+        lowering = self._lower(node, backend, policy, call)
+        return Decision(backend, policy, call, lowering, nodes, twins, places)
 
     def _lower(self, node: Node, backend: Backend, policy: Policy, call: Call) -> Lowering:
         return lower(backend, policy, call)
@@ -318,6 +343,7 @@ class CastPass:
             value.type.dtype,
             self._shapes.get(self._twins[old]),
             has_fixed_shape=node in self._weights,
+            is_weight=node in self._learnt,
             is_sparse=value.sparse,
             # `diagnose` gets gradients by `autograd.grad`, for which no weight is like a variable.
             is_computed=self._options.marks_layers or not value.entry.node.is_variable,
@@ -372,12 +398,7 @@ class CastPass:
         return value._replace(entry=entry, type=wide, is_channels_last=False)
 
     def _as(
-        self,
-        value: Value,
-        want: ValueType | None,
-        user: Node,
-        is_native: bool = False,
-        is_channels_last: bool = False,
+        self, value: Value, want: ValueType | None, user: Node, is_channels_last: bool = False
     ) -> Entry:
         if want is None:
             return value.entry
@@ -400,21 +421,23 @@ class CastPass:
             steps = moving_channels(backend, value.type, want, len(shape), is_channels_last)
         if options.training and shape and is_reshaped:
             steps = before_reshape(steps, has_shape)
-        accumulates = source.is_variable and source.name in options.accumulating
-        if options.training and (accumulates or value.entry in self._grad_summed_in_place):
-            steps = with_accumulating_cast(steps, value.type.storage, is_native)
         entry, group = value.entry, user.attrs.get(_GROUP_ATTR) if options.groups else None
         for op, attrs in steps:
             key = (entry, op, tuple(attrs.items()), group)
-            # A cast is shared by few enough users that their gradients are summed in one go.
-            is_full = options.training and self._shares[key] >= _IN_PLACE_SUM - 1
+            is_full = options.training and self._shares[key] >= _MAX_LOW_TERMS
             if key not in self._casts or is_full:
                 stem = f"{source.name}_{attrs.get('dtype', want.precision)}"
                 self._casts[key] = self._new_node(op, stem, attrs, [entry], user)
                 self._shares[key] = 0
+                self._keep_apart(self._casts[key].node)
             self._shares[key] += 1
             entry = self._casts[key]
         return entry
+
+    def _keep_apart(self, node: Node) -> None:
+        """MXNet would merge it with an equal node, and so give it that one's users too."""
+        if self._options.training and node.inputs and node.op != "Custom":
+            node.attrs.setdefault(APART_ATTR, str(next(self._numbers)))
 
     def _new_node(
         self,

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Callable, NamedTuple
 
-from mxamp._mxnet.dtypes import FLOAT32
+from mxamp._mxnet.dtypes import FLOAT32, LOW
 from mxamp.graph.shapes import Shape
 from mxamp.kernels.operators import NATIVE_PREFIX, attribute_text
 
@@ -33,10 +34,19 @@ def rounded(dtype: str) -> ValueType:
     return ValueType(FLOAT32, dtype)
 
 
+class Kept(IntEnum):
+    """What stays float32 because of the values that were measured."""
+
+    NOTHING = 0
+    RESULT = 1
+    LAYER = 2
+
+
 class Operand(NamedTuple):
     dtype: str
     shape: Shape | None = None  # None if it is not known, or holds no values
     has_fixed_shape: bool = False  # in a graph, only what is made of parameters alone
+    is_weight: bool = False  # it is a parameter, or is computed from parameters and constants
     is_sparse: bool = False  # its value or its gradient is
     is_computed: bool = True  # False for a variable of a graph
     is_blocked: bool = False  # it may be in one of oneDNN's layouts for convolutions
@@ -66,6 +76,8 @@ class Call(NamedTuple):
     may_need_second_derivative: bool = False
     keeps_order: bool = False  # a substitute must take the operands in the order given
     is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy
+    is_attention: bool = False  # a product that makes the scores, or takes their softmax
+    kept: Kept = Kept.NOTHING
 
     @property
     def may_stay_low(self) -> bool:
@@ -114,6 +126,10 @@ class Lowering(NamedTuple):
         """What its arithmetic is rounded to."""
         settings = dict(self.substitute.settings) if isinstance(self.substitute, Native) else {}
         return str(settings.get("product_type", self.output.precision))
+
+    @property
+    def is_low(self) -> bool:
+        return self.precision in LOW or self.output.precision in LOW
 
     def output_type(self, output: int) -> ValueType:
         return stored(FLOAT32) if output and self.widens_the_rest else self.output

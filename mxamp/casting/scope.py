@@ -62,13 +62,11 @@ class _ProcessState:
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
     has_low_results: bool = False  # until then, no call need look for one; see low_results.py
-    has_input_gradients: bool = False  # since the last step, for arrays that are no parameters
     observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 
     def close(self) -> None:
         self.policy, self.exclusions = None, ()
-        self.is_automatic = self.has_recorded_float16 = self.has_input_gradients = False
-        self.has_low_results = False
+        self.is_automatic = self.has_recorded_float16 = self.has_low_results = False
 
 
 @dataclass

@@ -55,6 +55,11 @@ BEFORE_NORMALIZING = _names("""
     _mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar
 """)
 
+# Attention is a product, a softmax and a product, with scales, masks and dropout between them.
+SOFTMAX = _names("softmax SoftmaxActivation")
+AFTER_SOFTMAX = PASSES_ON | _names("elemwise_mul broadcast_mul _npi_multiply where _npi_where Cast")
+BEFORE_SOFTMAX = AFTER_SOFTMAX | BEFORE_NORMALIZING | _names("SequenceMask _contrib_div_sqrt_dim")
+
 # These work on each value by itself, so the order of the axes is nothing to them.
 _POINTWISE = _names("""
     Activation LeakyReLU Dropout relu _npx_relu clip sigmoid hard_sigmoid tanh _copy
@@ -64,6 +69,9 @@ _POINTWISE = _names("""
 """)
 # mxamp's forms of these take images that have their channels last.
 ON_IMAGES = _names("Convolution Deconvolution BatchNorm Pooling Concat")
+
+# These have no backward operator: the gradient of their result is also that of their inputs.
+HANDS_GRADIENT_ON = _names("elemwise_add _contrib_round_ste _contrib_sign_ste")
 
 # Their result is dense, whatever their inputs are.
 DENSE_FROM_SPARSE = _names("dot Embedding _contrib_SparseEmbedding FullyConnected take")

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mxamp._util.messages import some
 from mxamp.casting.decisions import Form, Layer
+from mxamp.casting.rules.digits import CENTRE_IT
 
 _MAX_LAYERS = 5000  # a script that makes a block in each step makes new names without end
 _MAX_WAITING = 256
@@ -76,6 +78,12 @@ class Usage:
                 found[f"float32, because {reason}", advice] += work
         obstacles = (Obstacle(work / self.total, *kind) for kind, work in found.most_common())
         return [each for each in obstacles if each.share > _TRIFLE]
+
+    def kept(self) -> str | None:
+        """A sentence on the layers that their values keep in float32."""
+        names = [name for name, layer in self.layers.items() if layer.is_kept]
+        why = "rounding would hide how little their values vary"
+        return f"kept in float32, because {why}: {some(names)}; {CENTRE_IT}" if names else None
 
     def not_hybridized(self) -> Obstacle | None:
         found: Counter[Form] = Counter()

@@ -5,11 +5,11 @@ Besides the cast this saves oneDNN's reordering, which it does once for an array
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Collection, Mapping
 
 from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.arrays import use_plain_layout
 from mxamp.graph.analyses import made_of
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.rewrite import rewritten
@@ -19,7 +19,9 @@ from mxamp.kernels.operators import NATIVE_PREFIX
 
 _OWN_LAYERS = ("dense", "convolution", "deconvolution")
 _LAYERS = ("Convolution", "FullyConnected", *(NATIVE_PREFIX + name for name in _OWN_LAYERS))
-_PREPARATIONS = ("Cast", "amp_cast", "Concat", "_zeros", "transpose")
+_OWN_PREPARATIONS = ("transpose", "narrow_bfloat16", "widen_float16", "widen_bfloat16")
+_PREPARATIONS = {"Cast", "amp_cast", "Concat", "_zeros", "transpose"}
+_PREPARATIONS.update(NATIVE_PREFIX + name for name in _OWN_PREPARATIONS)
 
 
 class WeightCache:
@@ -43,8 +45,7 @@ class WeightCache:
 
     def clear(self) -> None:
         with self._lock:
-            self._arrays: list[NDArray] = []
-            self._versions: list[int] | None = None
+            self._checksums: list[int] | None = None
             self._weights: dict[str, NDArray] = {}
 
     def weights(self, values: Mapping[str, NDArray]) -> dict[str, NDArray]:
@@ -53,18 +54,17 @@ class WeightCache:
             return {}
         arrays = [values[name] for name in self._sources]
         with self._lock:
-            versions = kernels_for(mx.cpu()).versions(arrays)
-            is_same = versions == self._versions and all(map(operator.is_, arrays, self._arrays))
-            if versions is None or not is_same:
+            checksums = kernels_for(mx.cpu()).checksums(arrays)
+            if checksums is None or checksums != self._checksums:
+                for array in arrays:
+                    use_plain_layout(array)  # or each checksum would need a copy
                 self._weights = dict(zip(self._names.values(), self._program(values)))
-                self._arrays, self._versions = arrays, versions
+                self._checksums = checksums
             return self._weights
 
 
 def _cast_weights(graph: Graph, parameters: Collection[str]) -> list[Entry]:
-    constant = made_of(
-        graph, parameters, lambda x: x.op in _PREPARATIONS or x.op.startswith(NATIVE_PREFIX)
-    )
+    constant = made_of(graph, parameters, lambda node: node.op in _PREPARATIONS)
     layers = (node for node in graph.nodes if node.op in _LAYERS)
     weights = dict.fromkeys(entry for node in layers for entry in node.inputs[1:])
     return [x for x in weights if x.node in constant and _narrows(x.node)]

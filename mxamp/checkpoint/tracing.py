@@ -218,8 +218,6 @@ def _operands() -> Iterator[tuple[list[NDArray], list[NDArray]]]:
             copies.append(out)
         return run(inputs, out)
 
-    handlers = Handlers(
-        note, lambda block, op, inputs: op(*inputs), lambda group, index, inputs, bind: bind()
-    )
+    handlers = Handlers(note, lambda block, op, inputs: op(*inputs), lambda *call: call[-1]())
     with runtime.holding(Patch(lambda: hook_replacements(handlers))):
         yield arrays, copies

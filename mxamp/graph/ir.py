@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
@@ -28,6 +29,11 @@ class Node:
     @property
     def declared_dtype(self) -> str | None:
         return NAME_OF_CODE.get(int(self.attrs.get("__dtype__", -1)))
+
+    @property
+    def hidden_attrs(self) -> dict[str, str]:
+        """Those that its operator does not read, such as its device group."""
+        return {key: value for key, value in self.attrs.items() if key.startswith("__")}
 
     def is_set(self, flag: str) -> bool:
         return is_set(self.attrs, flag)
@@ -104,6 +110,10 @@ class Graph:
     @property
     def variables(self) -> list[Node]:
         return [node for node in self.nodes if node.is_variable]
+
+    def fingerprint(self) -> int:
+        """A number for its sequence of operators, which is the same in every process."""
+        return zlib.crc32(" ".join(node.op for node in self.nodes).encode())
 
     def all_nodes(self) -> Iterator[Node]:
         """The nodes, those of control-flow subgraphs included."""

@@ -116,8 +116,11 @@ class Kernels(ABC):
     def operators(self) -> Operators:
         return Operators.none("the native library was not built, or MXAMP_KERNELS turns it off")
 
-    def versions(self, arrays: Sequence[NDArray]) -> list[int] | None:
-        """Numbers that change whenever an array is written, if they can be had. Waits."""
+    def checksums(self, arrays: Sequence[NDArray]) -> list[int] | None:
+        """A number for the contents of each dense array, if that can be had quickly. Waits.
+
+        MXNet's own count of writes would miss those through memory that DLPack has shared.
+        """
         return None
 
     def convert(self, array: NDArray, via: str, target: str, out: NDArray | None = None) -> NDArray:

@@ -9,6 +9,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
+from typing import Any
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import (
@@ -18,7 +19,6 @@ from mxamp._mxnet.arrays import (
     is_on_gpu,
     is_sparse,
     stored_values,
-    use_plain_layout,
     value_count,
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
@@ -30,7 +30,7 @@ from mxamp.errors import AmpError
 from mxamp.kernels.interface import Guard, Kernels, Scan, Update
 from mxamp.kernels.native_arrays import address_of, scanned
 from mxamp.kernels.native_guard import NativeGuard, can_guard
-from mxamp.kernels.operators import NATIVE_PREFIX, Operators, connect
+from mxamp.kernels.operators import NATIVE_PREFIX, Operators, attribute_text, connect
 from mxamp.kernels.portable import PortableKernels
 from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
 
@@ -98,15 +98,11 @@ class NativeKernels(Kernels):
         self._register_operators()
         return connect(self.library)
 
-    def versions(self, arrays: Sequence[NDArray]) -> list[int] | None:
+    def checksums(self, arrays: Sequence[NDArray]) -> list[int]:
         self._register_operators()
-        arrays = [as_nd(array) for array in arrays]
-        found = call(f"{NATIVE_PREFIX}versions", *arrays, num_args=len(arrays)).asnumpy().tolist()
-        # For an array in an MKLDNN layout the operator is shown a new copy, whose version is 0.
-        for array, version in zip(arrays, found):
-            if version == 0:
-                use_plain_layout(array)
-        return found if all(found) else None
+        sizes = [value_count(x) * numpy.dtype(x.dtype).itemsize for x in arrays]
+        attrs: dict[str, Any] = {"num_args": len(arrays), "bytes": attribute_text(sizes)}
+        return call(f"{NATIVE_PREFIX}checksums", *map(as_nd, arrays), **attrs).asnumpy().tolist()
 
     def _register_operators(self) -> None:
         if self._operators_registered:  # an exception as the lock is released can leave it held

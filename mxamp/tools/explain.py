@@ -13,7 +13,7 @@ from mxamp._mxnet import Block, NDArray, containers, mx
 from mxamp._mxnet.dtypes import FLOAT32
 from mxamp._mxnet.gluon import spare_gradients
 from mxamp._mxnet.patches.autograd import backward_in_predict_mode, has_derivative
-from mxamp.casting import scope
+from mxamp.casting import levels, scope
 from mxamp.casting.control import precision
 from mxamp.casting.decisions import Layer
 from mxamp.casting.usage import Usage
@@ -84,7 +84,7 @@ def explain(block: Block, *inputs: object) -> dict[str, Any]:
     trains, recorded_float16 = mx.autograd.is_recording(), scope.process.has_recorded_float16
     params = list(block.collect_params().values())
     try:
-        with mx.autograd.pause(), nothing_changed(params):
+        with mx.autograd.pause(), nothing_changed(params), levels.trial():
             with _present_scope(block):
                 _run(block, inputs, None)  # a first call may still initialise parameters
             # `autograd.grad` would need no spares, but it crashes on a transposed convolution.
@@ -100,7 +100,7 @@ def explain(block: Block, *inputs: object) -> dict[str, Any]:
         {**{key: getattr(x, key) for key in keys}, "share": x.multiplications / (usage.total or 1)}
         for x in layers
     ]
-    advice = [str(each) for each in (*usage.obstacles(), usage.not_hybridized()) if each]
+    advice = [str(x) for x in (*usage.obstacles(), usage.kept(), usage.not_hybridized()) if x]
     if scope.current_policy() is None and not usage.low_share:
         advice = ['casting is off; call explain under mxamp.autocast("fastest"), or after init']
     return Explanation(layers=rows, speedup=speedup, low_share=usage.low_share, advice=advice)

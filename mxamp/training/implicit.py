@@ -12,7 +12,7 @@ from mxamp._mxnet.patches.hooks import around
 from mxamp._mxnet.trainers import ModuleParts, TrainerParts
 from mxamp._util.files import PathLike
 from mxamp._util.runtime import Patch, runtime
-from mxamp.casting import control, scope
+from mxamp.casting import control
 from mxamp.casting.hooks import executors
 from mxamp.casting.model import is_cast
 from mxamp.training import advice
@@ -87,7 +87,6 @@ def _reduce(plain: Method, trainer: Trainer) -> object:
 
 def _step(plain: Method, trained: Trainer | Module, *args: object, **kwargs: object) -> object:
     advice.before_step()
-    scope.process.has_input_gradients = False  # so that no step depends on an earlier one
     if isinstance(trained, mx.gluon.Trainer):
         _wrap_if_unfit(cast(Trainer, trained))
     return plain(trained, *args, **kwargs)

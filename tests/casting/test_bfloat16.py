@@ -24,7 +24,7 @@ from support import BFLOAT16, array, operators_run, relative_error, rounded, slo
 needs_avx512 = pytest.mark.skipif(not runtime.onednn_bfloat16().runs, reason="needs AVX-512")
 # Written out, so that adding to the backend's list means adding to the random networks too.
 TESTED = {"Convolution", "FullyConnected", "BatchNorm", "Activation", "LeakyReLU", "Pooling"}
-TESTED |= {"elemwise_add", "Concat", "Flatten", "Cast", "amp_cast"}
+TESTED |= {"elemwise_add", "Concat", "Flatten", "Cast", "amp_cast", "_copy"}
 
 
 def real_graph(net, *inputs, training=True):

@@ -101,10 +101,9 @@ def test_a_new_shape_needs_no_new_graph_if_the_rules_answer_the_same(dtype, monk
 
 def test_on_a_gpu_it_is_float16():
     symbol = mx.sym.softmax(mx.sym.FullyConnected(mx.sym.var("x"), num_hidden=4))
+    known = {"backends": Backends(Gpu(), None), "parameters": symbol.list_arguments()[1:]}
     graphs = [
-        graph_pass.cast_graph(
-            Graph.from_symbol(symbol), graph_pass.Options(Policy(x), Backends(Gpu(), None))
-        )
+        graph_pass.cast_graph(Graph.from_symbol(symbol), graph_pass.Options(Policy(x), **known))
         for x in ("fastest", "float16")
     ]
     assert graphs[0].to_json() == graphs[1].to_json()

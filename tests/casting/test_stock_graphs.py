@@ -1,6 +1,7 @@
 """A model that is not hybridized keeps Python's meaning while its stock layers run as graphs."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -48,8 +49,12 @@ def agrees_with_stock(net):
 
 def test_stock_layers_run_as_one_graph_and_the_block_is_as_it_was():
     net = model()
+    variable = net[0].weight._var
     assert runs_as_one_graph(net) and agrees_with_stock(net)
-    assert not net._active and not net._cached_graph and net[0].weight._var is None
+    assert not net._active and not net._cached_graph and net[0].weight._var is variable
+    net = chain(nn.Conv2D(4, 3, in_channels=3))
+    net.initialize()
+    assert runs_as_one_graph(net) and net[0].weight._var is None
     assert agrees_with_stock(copy.deepcopy(net))
 
 
@@ -76,6 +81,85 @@ def test_a_patched_class_counts(monkeypatch):
     monkeypatch.setattr(nn.Activation, "hybrid_forward", lambda self, F, x: calls.append(F) or x)
     net(X), net(X)
     assert calls == [nd, nd]
+
+
+def copied_layer(net):
+    net.add(nn.Dense(3, in_units=3))
+    net[-1].initialize()
+    net.add(copy.deepcopy(net[-1]))
+    net[-1].weight.set_data(net[-1].weight.data() * -3)
+
+
+KEPT_ON_A_BLOCK = {
+    "a copied layer": copied_layer,
+    "an array": lambda net: setattr(net[0], "mask", nd.ones(3)),
+    "arrays in a dict": lambda net: setattr(net, "history", {"last": nd.ones(3)}),
+    "a function of arrays": lambda net: setattr(net[0], "act", nd.tanh),
+    "a function that reads values": lambda net: setattr(
+        net[0], "act", lambda x: x / x.max().asscalar()
+    ),
+    "a layer that is no child": lambda net: vars(net[0]).update(act=nn.Lambda(lambda x: x * 2)),
+}
+
+
+@pytest.mark.parametrize("name", KEPT_ON_A_BLOCK)
+def test_whatever_is_kept_on_a_block_has_pythons_meaning(name):
+    net = model()
+    net(X)
+    KEPT_ON_A_BLOCK[name](net)
+    assert agrees_with_stock(net)
+    net.history = {"last": nd.zeros(3)}
+    assert agrees_with_stock(net)
+
+
+@pytest.mark.parametrize("name", ["Convolution", "FullyConnected"])
+def test_an_operator_that_the_script_replaced_is_called_every_time(name, monkeypatch):
+    net, plain, calls = model(), getattr(nd, name), []
+    net(X)
+
+    @functools.wraps(plain)
+    def with_signs(data, weight, *rest, **attrs):
+        calls.append(name)
+        return plain(data, weight.sign(), *rest, **attrs)
+
+    monkeypatch.setattr(nd, name, with_signs)
+    assert all(agrees_with_stock(net) for _ in range(12)) and len(calls) == 24
+    monkeypatch.undo()
+    assert runs_as_one_graph(net)
+
+
+def test_a_patched_base_class_counts(monkeypatch):
+    net = model()
+    net(X)
+    plain = nn.Conv2D.__base__.hybrid_forward
+    monkeypatch.setattr(nn.Conv2D.__base__, "hybrid_forward", lambda *a, **k: -plain(*a, **k))
+    assert agrees_with_stock(net)
+
+
+@pytest.mark.parametrize("memory", ["cpu_shared", "cpu_pinned"])
+def test_a_batch_from_a_loaders_workers_or_pinned_memory(memory, bfloat16_mode):
+    net, results = model(), []
+    for enabled in (False, True):
+        x = X.copyto(mx.Context(memory))
+        x.attach_grad()
+        with mxamp.autocast("fastest", enabled), autograd.record():
+            y = net(x)
+        y.backward()
+        results.append([values_of(each) for each in (y, x.grad, net[0].weight.grad())])
+        assert y.context == mx.cpu()
+    assert relative_error(*results) < 1e-5
+
+
+def test_deferred_first_values_are_those_of_stock_mxnet():
+    def first_weights(enabled):
+        mx.random.seed(3)
+        net = chain(nn.Conv2D(4, 3), nn.Dropout(0.5), nn.Dense(3))
+        net.initialize()
+        with mxamp.autocast("fastest", enabled), autograd.record():
+            net(X)
+        return values_of(net[2].weight.data())
+
+    np.testing.assert_array_equal(first_weights(True), first_weights(False))
 
 
 def test_hooks_fire_on_every_call_and_see_float32(bfloat16_mode):
@@ -160,8 +244,9 @@ def test_a_gradient_penalty_passes_through_dense_layers_that_would_gain(is_compu
         net(x)
     assert "_mxamp_dense" in ran
     x.attach_grad()
-    found = gradient()
+    gradient()
     gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0}).step(1, True)
+    found = gradient()  # the input has kept its gradient from the step before
     with autograd.record(), operators_run() as ran:
         net(x.detach())
     assert "_mxamp_dense" in ran

@@ -5,7 +5,6 @@ The operators need no special instructions to give those numbers.
 
 import mxamp
 from mxamp._mxnet.runtime import onednn_bfloat16
-from mxamp.casting import backends
 
 import mxnet as mx
 import numpy as np
@@ -13,17 +12,10 @@ import pytest
 from model_cases import Function, chain
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
-from support import needs_operators, operators_run, relative_error, slow_unless, values_of
+from support import operators_run, relative_error, slow_unless, values_of
 
-pytestmark = needs_operators
+pytestmark = pytest.mark.usefixtures("own_bfloat16")
 STATIC = {"static_alloc": True, "static_shape": True}
-
-
-@pytest.fixture(autouse=True)
-def as_with_amx(monkeypatch):
-    support = onednn_bfloat16()._replace(runs=True, is_fast=True, has_amx=True)
-    monkeypatch.setattr(backends, "onednn_bfloat16", lambda: support)
-    monkeypatch.delenv("MXAMP_BFLOAT16", raising=False)
 
 
 def convolution(channels=24, **settings):

@@ -11,7 +11,7 @@ from mxamp.casting.hooks import low_results
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet import autograd, nd
+from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 from support import needs_operators, operators_run, relative_error, slow_unless
 
@@ -44,9 +44,11 @@ def batch():
 def differentiated(function, net, passes=1):
     """The result, and the gradients of the data and of each parameter."""
     mx.random.seed(1)
-    x = batch()
-    x = x.as_np_ndarray() if mx.is_np_array() else x
-    autograd.mark_variables([x], [x * 0])  # "fastest" would take attach_grad for a penalty
+    # "fastest" would take any other input with a gradient for the start of a penalty.
+    learnt = gluon.Parameter("x", shape=(BATCH, LENGTH, WIDTH))
+    learnt.initialize("zeros")
+    learnt.set_data(batch().as_np_ndarray() if mx.is_np_array() else batch())
+    x = learnt.data()
     with autograd.record():
         y = function(x)
     assert y.dtype == np.float32

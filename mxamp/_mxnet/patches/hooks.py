@@ -26,8 +26,8 @@ class Handlers(NamedTuple):
     operator: Callable[..., Any]
     # (block, its CachedOp, inputs) -> outputs
     cached_graph: Callable[[Any, Any, Sequence[NDArray]], Any]
-    # (executor group, device index, input descriptions, bind) -> executor; bind() is MXNet's
-    bind: Callable[[Any, int, list[Any], Callable[[], Any]], Any]
+    # (executor group, device index, inputs' descriptions, shared group, MXNet's bind) -> executor
+    bind: Callable[[Any, int, list[Any], Any, Callable[[], Any]], Any]
     # (operator, inputs, attribute values) -> whether this call needs no handler at all
     is_left_alone: Callable[..., bool] = lambda *_: False
 
@@ -120,7 +120,7 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
     def bind(group: Any, index: int, data: list[Any], labels: Any, shared: Any) -> Any:
         inputs = [*data, *(labels or ())]
         return handlers.bind(
-            group, index, inputs, lambda: plain_bind(group, index, data, labels, shared)
+            group, index, inputs, shared, lambda: plain_bind(group, index, data, labels, shared)
         )
 
     return [

@@ -59,17 +59,6 @@ class Backend(ABC):
         return self.conversion(have.storage, via, want.storage, is_activation)
 
 
-def with_accumulating_cast(steps: list[Step], dtype: str, before_native: bool) -> list[Step]:
-    """`steps`, safe for a value whose gradient MXNet adds to and does not overwrite.
-
-    Of the conversions, only Cast honours that request: amp_cast zeroes the gradient, and a native
-    operator is never told. A Cast to the same type does the adding for them.
-    """
-    if steps[0][0] != "Cast" if steps else before_native:
-        return [("Cast", {"dtype": dtype}), *steps]
-    return steps
-
-
 def before_reshape(steps: list[Step], has_shape: bool) -> list[Step]:
     """`steps`, safe for a gradient that is a view with other axes than its oneDNN array.
 

@@ -10,9 +10,9 @@ from itertools import product
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from mxamp._mxnet import Block, NDArray, mx
+from mxamp._mxnet import Block, NDArray, Parameter, mx
 from mxamp._mxnet.arrays import is_sparse
-from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, name_of
+from mxamp._mxnet.dtypes import FASTEST, FLOAT32, LOW, dtype_of, name_of
 from mxamp._mxnet.gluon import (
     TracedBlock,
     cached_inputs,
@@ -20,11 +20,13 @@ from mxamp._mxnet.gluon import (
     dtype_and_request,
     forward_op_hook,
     has_sparse_grad,
+    is_overwritten_by_backward,
     make_cached_op,
 )
 from mxamp._mxnet.patches.autograd import autograd_modes, is_differentiated
+from mxamp._mxnet.record import recorded_operator
 from mxamp._util.runtime import runtime
-from mxamp.casting import loss_layers, scope, table
+from mxamp.casting import levels, loss_layers, probe, scope, table
 from mxamp.casting.backends import Backends, backends_for
 from mxamp.casting.decisions import CastGraph, Decision, Form, Layer
 from mxamp.casting.exclusion import Exclusion
@@ -38,7 +40,6 @@ from mxamp.casting.graph_pass import (
 )
 from mxamp.casting.hooks import shortcut, stepwise
 from mxamp.casting.hooks.imperative import refuse_low_statistics, shared_weight
-from mxamp.casting.hooks.stock_graphs import NeedsSingleCalls
 from mxamp.casting.policy import Policy
 from mxamp.casting.weight_budget import as_over_budget, over_budget
 from mxamp.casting.weight_cache import WeightCache
@@ -92,13 +93,17 @@ class _Variant(NamedTuple):
     is_unchanged: bool  # it computes just as the block's own graph does
 
 
-class _Data(NamedTuple):
-    """What a graph's plan depends on, of an input that is no parameter."""
+class _Plan(NamedTuple):
+    variant: _Variant
+    cast: CastGraph
+    layers: list[Layer]  # empty unless an observer wants them
 
-    dtype: str
-    is_sparse: bool
+
+class _Gradient(NamedTuple):
+    """What a plan depends on, of the gradient of one input."""
+
     may_accumulate: bool
-    is_constant: bool
+    is_needed: bool
 
 
 class _Setting(NamedTuple):
@@ -109,9 +114,11 @@ class _Setting(NamedTuple):
     excluded: tuple[frozenset[str], ...]
     training: bool
     train_mode: bool | None
-    data: tuple[_Data, ...]
+    data: tuple[tuple[str, bool], ...]  # the dtype of each, and whether it is sparse
     parameters: tuple[object, ...]
+    gradients: tuple[_Gradient, ...]  # of all inputs, in training
     is_explained: bool
+    kept: levels.Verdicts = frozenset()
 
 
 class _Variants:
@@ -131,9 +138,10 @@ class _Variants:
         )
         self._excluded: dict[object, tuple[Exclusion, frozenset[str]]] = {}
         self._planned: dict[_Setting, list[tuple[CastGraph, _Variant]]] = {}
-        self._by_shapes: dict[tuple[_Setting, tuple[Shape, ...]], tuple[_Variant, list[Layer]]] = {}
+        self._by_shapes: dict[tuple[_Setting, tuple[Shape, ...]], _Plan] = {}
         self._by_graph: dict[tuple[str, bool], _Variant] = {}
         self._unchanged, self._operators = shortcut.Unchanged(), _operators_of(graph)
+        self._fingerprint = graph.fingerprint()
         self._cache_in_use: WeightCache | None = None
         self._lock = threading.RLock()  # several threads may serve one model
 
@@ -168,26 +176,38 @@ class _Variants:
         # A plan for float16 depends neither on shapes, nor on whether a backward pass may follow.
         is_particular = depends_on_shapes(dtypes)
         data = [arrays[place] for place in self._data_places]
+        training = is_recording or not is_particular
         setting = _Setting(
             policy,
             backends,
             self._excluded_nodes(block) if policy else (),
-            is_recording or not is_particular,
+            training,
             is_training if is_particular else None,
-            tuple(_describe(array, is_particular, is_recording) for array in data),
+            tuple((dtype_of(array), is_sparse(array)) for array in data),
             requests if is_all_float32 else (*requests, *self._parameter_dtypes(arrays)),
+            self._gradients(arrays, is_particular) if training or scope.thread.tap else (),
             observer is not None,
         )
+        watch = None
+        if FASTEST in dtypes:
+            watch = levels.watch_of(self._parameters or [block], (self._fingerprint, is_recording))
+            setting = setting._replace(kept=watch.verdicts)
         if scope.thread.tap is not None:
             graph = self._plan(setting._replace(training=True), arrays, is_stepwise=True).graph
             return self._run_stepwise(graph, policy, arrays, scope.thread.tap)
-        key = setting, tuple(array.shape for array in data if is_particular or observer)
-        variant, layers = self._by_shapes.get(key) or self._add(block, key, arrays)
-        if isinstance(block, TracedBlock) and block.is_inlined and not variant.is_unchanged:
-            raise NeedsSingleCalls
+        shapes = tuple(array.shape for array in data if is_particular or observer)
+        variant, cast, layers = self._plan_for(block, (setting, shapes), arrays)
+        if watch and cast.low_values:
+            names = [self._names[place] for place in self._data_places]
+            # `explain` runs in predict mode, but speaks of training if it is recorded.
+            train_mode = is_training or (is_recording and levels.is_trial())
+            probe.review(cast, watch, dict(zip(self._names, arrays)), names, train_mode)
+            if (kept := watch.verdicts) != setting.kept:
+                setting = setting._replace(kept=kept)
+                variant, _, layers = self._plan_for(block, (setting, shapes), arrays)
         if observer:
             observer(layers)
-        if shortcut_key and variant.is_unchanged:
+        if shortcut_key and variant.is_unchanged and not setting.kept:
             self._unchanged.note(shortcut_key, layers)
             return self.plain_op(*arrays)
         forward_op_hook(block, variant.op)
@@ -209,10 +229,19 @@ class _Variants:
         """A low parameter that is used many times is replaced by a float32 copy."""
         return [dtype_of(x) for x, param in zip(arrays, self._sources) if param]
 
-    def _add(
+    def _gradients(self, arrays: Sequence[NDArray], is_particular: bool) -> tuple[_Gradient, ...]:
+        """Unless the plan `is_particular`, it serves any data."""
+        return tuple(
+            _gradient_of(array, param) if param or is_particular else _Gradient(True, True)
+            for array, param in zip(arrays, self._sources)
+        )
+
+    def _plan_for(
         self, block: Block, key: tuple[_Setting, tuple[Shape, ...]], arrays: Sequence[NDArray]
-    ) -> tuple[_Variant, list[Layer]]:
+    ) -> _Plan:
         """Asking the rules again takes far less time than making a graph, so that comes first."""
+        if plan := self._by_shapes.get(key):
+            return plan
         setting = key[0]
         shapes = {name: array.shape for name, array in zip(self._names, arrays)}
         decisions: Sequence[Decision] | None
@@ -237,8 +266,8 @@ class _Variants:
             layers = [as_over_budget(x) if x.name in heavy else x for x in layers]
             if len(self._by_shapes) >= _MAX_SHAPES:
                 self._by_shapes.clear()
-            self._by_shapes[key] = variant, layers
-        return variant, layers
+            plan = self._by_shapes[key] = _Plan(variant, cast, layers)
+        return plan
 
     def _excluded_nodes(self, block: Block) -> tuple[frozenset[str], ...]:
         exclusions = [*scope.current_exclusions(), *graphs.traced_exclusions.get(block, ())]
@@ -275,17 +304,17 @@ class _Variants:
                 refuse_low_statistics(node.name, node.attrs)
         data = {self._names[place]: each for place, each in zip(self._data_places, setting.data)}
         params = {name: param for name, param in zip(self._names, self._sources) if param}
-        frozen = {name for name, param in params.items() if param.grad_req == "null"}
+        gradients = dict(zip(self._names, setting.gradients))
+        constant = {name for name, each in gradients.items() if not each.is_needed}
         options = Options(
             setting.policy,
             setting.backends.one_by_one() if is_stepwise else setting.backends,
             dtypes,
-            sparse={name for name, each in data.items() if each.is_sparse}
+            sparse={name for name, (_, is_sparse) in data.items() if is_sparse}
             | {name for name, param in params.items() if has_sparse_grad(param)},
-            accumulating={name for name, each in data.items() if each.may_accumulate}
-            | {name for name, param in params.items() if param.grad_req == "add"},
-            frozen=frozen | set(data),
-            constant=frozen | {name for name, each in data.items() if each.is_constant},
+            accumulating={name for name, each in gradients.items() if each.may_accumulate},
+            frozen=constant | set(data),
+            constant=constant,
             shapes={name: array.shape for name, array in zip(self._names, arrays)},
             parameters=params.keys(),
             training=setting.training,
@@ -293,6 +322,7 @@ class _Variants:
             keeps_order=False,
             marks_layers=is_stepwise,
             is_explained=setting.is_explained,
+            kept=setting.kept,
         )
         return plan_graph(in_float32(graph, frozenset().union(*setting.excluded)), options)
 
@@ -319,9 +349,10 @@ def _operators_of(graph: Graph) -> list[str]:
     return [node.op for node in graph.all_nodes()]
 
 
-def _describe(array: NDArray, is_particular: bool, is_recording: bool) -> _Data:
-    if not is_particular:
-        return _Data(dtype_of(array), is_sparse(array), may_accumulate=True, is_constant=False)
-    has_grad = is_recording and array.grad is not None
-    is_constant = not (has_grad or (is_recording and is_differentiated(array)))
-    return _Data(dtype_of(array), is_sparse(array), has_grad, is_constant)
+def _gradient_of(array: NDArray, param: Parameter | None) -> _Gradient:
+    """It goes by the array, since a script may attach a gradient to that of any parameter."""
+    if (gradient := array.grad) is not None:
+        return _Gradient(not (param and is_overwritten_by_backward(param, gradient)), True)
+    if (param and param.grad_req == "null") or not is_differentiated(array):
+        return _Gradient(False, False)
+    return _Gradient(recorded_operator(array) in table.HANDS_GRADIENT_ON, True)

@@ -21,13 +21,15 @@ from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for
-from mxamp.casting.backends.interface import Backend, with_accumulating_cast
+from mxamp.casting.backends.interface import Backend
 from mxamp.casting.decisions import Decision, Form
-from mxamp.casting.hooks import low_results, owners, shortcut
+from mxamp.casting.gradient_sums import can_add
+from mxamp.casting.hooks import low_results, owners, shortcut, weights
 from mxamp.casting.hooks.shared_weights import for_this_use
-from mxamp.casting.lowering import Call, Operand, Substitute, ValueType, stored
+from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueType, stored
 from mxamp.casting.policy import Policy, Role, wide_positions
 from mxamp.casting.rules import lower
+from mxamp.casting.rules.digits import NO_LAYER
 from mxamp.casting.rules.registry import FASTER_ALONE
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node, is_set
@@ -49,6 +51,8 @@ def run_operator(
         return []
     policy, exclusions = scope.policy_for_owner(), scope.current_exclusions()
     tap = scope.thread.tap if out is None and scope.thread.owner.is_model is not False else None
+    if policy and policy.dtype == FASTEST and out is None:
+        run = partial(_noting_weights, run, inputs)
     if not (tap or (policy and (exclusions or scope.thread.observer))):
         return _run_under(policy, op, attrs, run, inputs, out)
     layer = owners.name_of_operator()
@@ -65,6 +69,14 @@ def run_operator(
     is_low = policy is not None and policy.role(op, attrs) is Role.LOW
     outputs = tap(scope.Operation(layer, op, attrs, is_low, op), inputs, run_listed)
     return outputs if results and isinstance(results[0], list) else outputs[0]
+
+
+def _noting_weights(
+    run: Run, originals: Sequence[NDArray], inputs: Sequence[NDArray], out: None
+) -> Any:
+    result = run(inputs, out)
+    weights.note_result(originals, result)
+    return result
 
 
 def _run_under(
@@ -102,7 +114,6 @@ def attach_grad(
     plain: Callable[..., None], array: NDArray, grad_req: str = "write", *args: Any, **kwargs: Any
 ) -> None:
     plain(array, grad_req, *args, **kwargs)
-    scope.process.has_input_gradients = True
     # MXNet has made the gradient with `zeros_like`, which hands Python float32 for bfloat16.
     if dtype_of(array) == "bfloat16" and not is_sparse(array.grad):
         with mx.autograd.pause():
@@ -146,13 +157,20 @@ def run_cast(
     is_product = role is Role.LOW or op in table.PRODUCTS
     operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
-    if is_recording and policy.dtype == FASTEST and op == "FullyConnected":
-        # A gradient penalty starts from an input that was given a gradient.
-        scope.process.has_input_gradients |= inputs[0].grad is not None
-        use = use._replace(may_need_second_derivative=scope.process.has_input_gradients)
     kept = low_results.kept_array_of(inputs)
-    low = low_results.lowering_for(backend, policy, use, kept is not None) if out is None else None
-    lowering = low or lower(backend, policy, use)
+
+    def lowered(use: Call) -> tuple[Lowering | None, Lowering]:
+        low = None
+        if out is None:
+            low = low_results.lowering_for(backend, policy, use, kept is not None)
+        return low, low or lower(backend, policy, use)
+
+    low, lowering = lowered(use)
+    goes_by_shapes = lowering.reason != NO_LAYER
+    if policy.dtype == FASTEST and op in table.PRODUCTS and lowering.is_low:
+        goes_by_shapes, judged = False, weights.judged(use, inputs, backend.dtype)
+        if judged != use:
+            use, (low, lowering) = judged, lowered(judged)
     observer, name = scope.current_observer(), layer or scope.thread.owner.prefix + op.lower()
     layers = (
         Decision(backend, policy, use, lowering, [(name, op)]).layers(Form.SINGLE)
@@ -163,7 +181,7 @@ def run_cast(
         observer(layers)
     if not lowering.substitute and lowering.output == stored(FLOAT32) and {*dtypes}.isdisjoint(LOW):
         is_usual = {*dtypes} == {FLOAT32} and not any(operand.is_sparse for operand in operands)
-        if policy.dtype == FASTEST and is_usual:
+        if policy.dtype == FASTEST and is_usual and goes_by_shapes:
             shortcut.note_left_alone(op, inputs, attrs.values(), layers)
         return run(inputs, out)
     if is_recording and not set(dtypes).isdisjoint(LOW):
@@ -208,6 +226,7 @@ def _operand(array: NDArray, dtype: str, is_recording: bool, is_product: bool) -
         dtype,
         None if 0 in shape else shape,
         has_fixed_shape=True,
+        is_weight=is_product and weights.is_weight(array),
         is_sparse=is_sparse(array) or (grad is not None and is_sparse(grad)),
         is_computed=(grad is None and not is_frozen) or scope.thread.tap is not None,
         may_need_gradient=is_recording and not is_frozen,
@@ -240,11 +259,13 @@ def cast_array(
         return scaled(array, 1.0, want.storage)
     if steps and array.size == 0:
         return converted(array, want.storage)
-    if (steps or before_native) and mx.autograd.is_recording() and array.grad is not None:
-        if is_sparse(array.grad):  # only MXNet's own casts take a sparse gradient
+    if (steps or before_native) and mx.autograd.is_recording():
+        has_sparse_gradient = is_sparse(array.grad)
+        if has_sparse_gradient:  # only MXNet's own casts take one
             steps = backend.portable().steps(stored(dtype), want)
-        if is_sparse(array.grad) or owners.may_accumulate(array):
-            steps = with_accumulating_cast(steps, dtype, before_native)
+        first_can_add = can_add(steps[0][0]) if steps else not before_native
+        if not first_can_add and (has_sparse_gradient or owners.may_accumulate(array)):
+            steps = [("Cast", {"dtype": dtype}), *steps]  # it does the adding for the others
     if not steps:
         return array
     if mx.autograd.is_recording() and not steps[-1][0].startswith(NATIVE_PREFIX):

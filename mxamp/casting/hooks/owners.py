@@ -13,16 +13,16 @@ from mxamp._mxnet.gluon import (
     forget_graph,
     has_graph,
     has_parameters,
+    is_overwritten_by_backward,
     opens_name_scope,
     own_parameters,
-    stored_arrays,
 )
 from mxamp._mxnet.patches.hooks import name_given_to_operator
 from mxamp._mxnet.patches.subclasses import Method, MethodPatch
+from mxamp._mxnet.record import recorded_operator
 from mxamp._util.runtime import Replacement, runtime
-from mxamp.casting import scope
+from mxamp.casting import scope, table
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.hooks.small_losses import SMALL_LOSSES, run_small_loss
 from mxamp.casting.hooks.stock_graphs import run_as_graph
 from mxamp.casting.scope import Owner
 
@@ -80,8 +80,7 @@ def owning_calls() -> Replacement:
             else:
                 prefix, counts = outer.prefix, outer.counts or {"": 0}
             thread.owner = Owner(is_model, outer.is_excluded or any(matches), prefix, counts, block)
-            run_whole = run_small_loss if type(block) in SMALL_LOSSES else run_as_graph
-            result = run_whole(block, args)
+            result = run_as_graph(block, args)
             return plain(block, *args) if result is None else result
         finally:
             thread.owner, thread.exclusions = outer, exclusions
@@ -95,11 +94,15 @@ def _with_repairs_of(block: Block, exclusions: tuple[Exclusion, ...]) -> tuple[E
 
 
 def may_accumulate(array: NDArray) -> bool:
-    """MXNet does not tell an array's grad_req, but the running block's parameters do."""
+    """Whether a backward pass may be asked to add to the gradient of a recorded array.
+
+    MXNet does not tell an array's grad_req, but the running block's parameters do.
+    """
+    if (gradient := array.grad) is None:
+        return recorded_operator(array) in table.HANDS_GRADIENT_ON
     block = scope.thread.owner.block
     params = own_parameters(block) if block is not None else ()
-    written = (x for param in params if param.grad_req == "write" for x in stored_arrays(param))
-    return not any(array is each for each in written)
+    return not any(is_overwritten_by_backward(param, gradient) for param in params)
 
 
 def name_of_operator() -> str:

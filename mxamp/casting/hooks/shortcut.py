@@ -17,7 +17,7 @@ from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope, table
 from mxamp.casting.decisions import Layer
-from mxamp.casting.hooks import low_results
+from mxamp.casting.hooks import low_results, weights
 from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS
 from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
@@ -65,6 +65,8 @@ def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) 
         return False
     if scope.process.has_low_results and low_results.kept_array_of(inputs) is not None:
         return False
+    if inputs and scope.thread.owner.is_model is not False and weights.owner_of(inputs[0]):
+        return False  # its result may be a weight too
     if op not in _MAY_CHANGE:
         return True
     if op in FASTER_ALONE and inputs and value_count(inputs[0]) < MIN_VALUES_ALONE:
@@ -87,5 +89,5 @@ def _call_key(op: str, inputs: Sequence[NDArray], values: Iterable[object]) -> H
             return None
         return key_of(inputs[:2], op, owner.prefix, str(list(values)))
     is_plain = owner.block is not None and not has_frozen_parameter(owner.block)
-    more = op, owner.prefix, str(list(values)), scope.process.has_input_gradients
+    more = op, owner.prefix, str(list(values))
     return key_of(inputs[:1], *more) if is_plain else None

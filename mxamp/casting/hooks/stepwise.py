@@ -12,6 +12,7 @@ from mxamp.casting.graph_pass import LAYER_ATTR
 from mxamp.casting.hooks.imperative import as_one_operator
 from mxamp.casting.policy import Policy, Role
 from mxamp.casting.scope import Operation, Tap
+from mxamp.graph.analyses import user_counts
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.shapes import infer_shapes
 
@@ -25,6 +26,7 @@ def run_graph(
     shapes = infer_shapes(graph, created, {k: x.shape for k, x in given.items()}) if created else {}
     ops = {node.name: node.op for node in graph.nodes}
     values: dict[Entry, NDArray] = {}
+    users = user_counts(graph)
     for node in graph.nodes:
         if node.is_variable:
             values[Entry(node)] = as_nd(given[node.name])
@@ -42,7 +44,11 @@ def run_graph(
         is_low = bool(node.subgraphs) or policy.role(node.op, attrs) is Role.LOW
         operation = Operation(layer, node.op, attrs, is_low, ops.get(layer, node.op))
         results = tap(operation, [values[entry] for entry in node.inputs], run)
-        values.update((Entry(node, i), as_nd(result)) for i, result in enumerate(results))
+        values.update((entry, as_nd(results[entry.output])) for entry in outputs[node])
+        for entry in node.inputs:
+            users[entry] -= 1
+            if not users[entry]:
+                del values[entry]
     return [in_current_front_end(values[head]) for head in graph.heads]
 
 

@@ -6,11 +6,14 @@ only carry out the answers of `lower`.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mxamp._mxnet.dtypes import FASTEST, FLOAT32, LOW
 from mxamp.casting import table
+from mxamp.casting.backends.cpu import Cpu
 from mxamp.casting.backends.emulation import Emulation
 from mxamp.casting.backends.interface import Backend
-from mxamp.casting.lowering import Call, Lowering, ValueType
+from mxamp.casting.lowering import Call, Kept, Lowering, ValueType
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import (  # noqa: F401 (importing a family registers its rules)
     attention,
@@ -19,6 +22,7 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     deconvolution,
     defaults,
     dense,
+    digits,
     elementwise,
     gpu,
     layer_norm,
@@ -33,8 +37,27 @@ from mxamp.casting.rules.site import Site, lowered
 
 
 def lower(backend: Backend, policy: Policy, call: Call) -> Lowering:
-    if policy.dtype == FASTEST:
-        policy = policy.with_dtype(backend.dtype)
+    if policy.dtype != FASTEST:
+        return _in_named_dtype(backend, policy, call)
+    policy = policy.with_dtype(backend.dtype)
+    lowering = _in_named_dtype(backend, policy, call)
+    if not lowering.is_low:
+        return lowering
+    reason = digits.why_float32(policy, call)
+    if reason is None and call.kept is Kept.NOTHING:
+        return lowering
+    if reason or not lowering.is_native:
+        if isinstance(backend, Cpu):  # its float32 operators still serve
+            lowering = _in_named_dtype(replace(backend, has_bfloat16=False), policy, call)
+        else:
+            lowering = _in_named_dtype(backend, policy.with_dtype(FLOAT32), call)
+    advice = digits.CENTRE_IT if call.kept else ""
+    return digits.with_wide_result(lowering)._replace(
+        reason=reason or digits.HIGH_RESULT, advice=advice
+    )
+
+
+def _in_named_dtype(backend: Backend, policy: Policy, call: Call) -> Lowering:
     is_sparse = any(operand.is_sparse for operand in call.operands)
     if is_sparse:
         policy = policy.with_dtype(FLOAT32)

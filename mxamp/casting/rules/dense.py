@@ -49,7 +49,7 @@ def _fully_connected(site: Site) -> Lowering | None:
     if work < least and not (site.backend.rounds or has_low_weight):
         return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
     if site.call.may_need_second_derivative and not has_low_weight:
-        reason = "inputs have gradients, and a gradient penalty could not pass through bfloat16"
+        reason = "its input has a gradient, and a gradient penalty could not pass through bfloat16"
         return site.run_in(WIDE, reason, "hybridize, if there is no such penalty")
     # Inference in a graph casts each weight once. MXNet's kernel also keeps it reordered, which
     # counts while the rows are few.

@@ -110,7 +110,9 @@ def _dropout(site: Site) -> Lowering | None:
 def dropout_rate(site: Site, attrs: Mapping[str, Any]) -> float | None:
     """The share that a Dropout with these attributes drops, or None if ours cannot stand in."""
     rate = float(attrs.get("p", 0.5))
-    drops = attrs.get("mode") == "always" or site.call.train_mode
+    # A Module may repeat any operator but MXNet's Dropout in its backward pass, to save memory.
+    is_always = attrs.get("mode") == "always" and site.call.train_mode is not None
+    drops = is_always or site.call.train_mode
     if rate == 0 or drops is False:
         return 0.0
     # In float32, a smaller rate keeps everything.

@@ -54,7 +54,7 @@ def with_casts_apart_from_rectifiers(graph: Graph) -> Graph:
         pair = sorted((node, source), key=lambda each: each.op != "Cast")
         is_rectifier = pair[1].op in ("relu", "clip") or pair[1].attrs.get("act_type") == "relu"
         if pair[0].op == "Cast" and is_rectifier:
-            placing = {key: value for key, value in node.attrs.items() if key.startswith("__")}
-            node.inputs = [Entry(Node("_np_copy", f"{node.name}_apart", placing, node.inputs))]
+            copy = Node("_np_copy", f"{node.name}_apart", node.hidden_attrs, node.inputs)
+            node.inputs = [Entry(copy)]
 
     return rewritten(graph, separate)

@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any, Callable, NamedTuple
 
 from mxamp.casting.rules.recurrent import GATES
-from mxamp.graph.analyses import user_counts
+from mxamp.graph.analyses import awaiting_shape, user_counts
 from mxamp.graph.ir import Entry, Graph, Node, is_set
 from mxamp.graph.rewrite import rewritten
 
@@ -77,10 +77,11 @@ def with_cells_rolled_up(graph: Graph, scope_of: Callable[[Node], object | None]
     copy = rewritten(graph, lambda *_: None)
     runs = _runs(copy, scope_of)
     circular = _cells_that_feed_themselves(copy, runs)
+    awaiting = awaiting_shape(copy)
     new: dict[Entry, Entry] = {}
     for run in runs:
         if len(run) > 1 and run[0].cell not in circular:
-            new.update(_rolled_up(run))
+            new.update(_rolled_up(run, awaiting))
     if not new:
         return graph
     for node in [*copy.nodes, *Graph(list(new.values())).nodes]:
@@ -152,22 +153,24 @@ def _cells_that_feed_themselves(graph: Graph, runs: list[list[_Step]]) -> set[ob
     return {cell for cell, found in needs.items() if cell in found}
 
 
-def _rolled_up(run: list[_Step]) -> dict[Entry, Entry]:
+def _rolled_up(run: list[_Step], awaiting: set[Node]) -> dict[Entry, Entry]:
     """For each value of the run that is used outside it, the one to take in its place."""
     first, last = run[0], run[-1]
     layer = next(x for x in first.nodes if first.values["i2h_weight"] in x.inputs)
-    placing = {key: value for key, value in layer.attrs.items() if key.startswith("__")}
     names: Counter[str] = Counter()
 
     def make(op: str, *inputs: Entry, **attrs: object) -> Entry:
         names[op] += 1
         name = f"{layer.name}_{op.strip('_').lower()}{names[op] - 1}"
         texts = {key: str(value) for key, value in attrs.items()}
-        return Entry(Node(op, name, {**placing, **texts}, list(inputs)))
+        return Entry(Node(op, name, {**layer.hidden_attrs, **texts}, list(inputs)))
 
     data = make("stack", *(make("Flatten", x.values["x"]) for x in run), num_args=len(run))
     weights = [make("Reshape", first.values[name], shape=(-1,)) for name in _WEIGHTS]
-    states = [make("expand_dims", first.values[x], axis=0) for x in "hc" if x in first.values]
+    states = [first.values[name] for name in "hc" if name in first.values]
+    # A dense layer flattens its input. No shape is inferred backwards through a Flatten.
+    states = [x if x.node in awaiting else make("Flatten", x) for x in states]
+    states = [make("expand_dims", each, axis=0) for each in states]
     rnn = make(
         "RNN",
         data,

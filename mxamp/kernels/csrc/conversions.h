@@ -2,6 +2,8 @@
 #ifndef MXAMP_CONVERSIONS_H_
 #define MXAMP_CONVERSIONS_H_
 
+#include <string.h>
+
 #include <algorithm>
 
 #include "loops.h"
@@ -19,11 +21,11 @@ const Conversion kConversions[] = {
     {"_mxamp_round_bfloat16", kFloat32, kBfloat16, kFloat32},
     {"_mxamp_widen_bfloat16", kBfloat16, kBfloat16, kFloat32},
     {"_mxamp_narrow_bfloat16", kFloat32, kBfloat16, kBfloat16},
-    // No conversion: how often each of its inputs has been written. Only this ABI tells that.
-    {"_mxamp_versions", 0, 0, kInt64},
+    // No conversion: a checksum of each of its inputs.
+    {"_mxamp_checksums", 0, 0, kInt64},
 };
 const int kConversionCount = sizeof(kConversions) / sizeof(Conversion);
-const Conversion* const kVersions = &kConversions[kConversionCount - 1];
+const Conversion* const kChecksums = &kConversions[kConversionCount - 1];
 
 inline void convert(const void* in, int from, int via, void* out, int to, int64_t size) {
   // Between MXNet's operators, a team of another size is worth starting only for a large array.
@@ -33,6 +35,22 @@ inline void convert(const void* in, int from, int via, void* out, int to, int64_
     loops().convert(static_cast<const char*>(in) + at * item_size(from), from, via,
                     static_cast<char*>(out) + at * item_size(to), to, std::min(kBlock, size - at));
   }
+}
+
+// Each term is one-to-one in its word, so the sum changes for certain if just one word does.
+inline uint64_t checksum(const void* data, int64_t bytes) {
+  const auto term = [data](int64_t index, int64_t size) {
+    uint64_t word = 0;
+    memcpy(&word, static_cast<const char*>(data) + 8 * index, size);
+    word = (word + index * 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
+    return word ^ word >> 32;
+  };
+  const int64_t words = bytes / 8;
+  uint64_t sum = bytes % 8 ? term(words, bytes % 8) : 0;
+#pragma omp parallel for schedule(static) reduction(+ : sum) if (words > 4 * kBlock) \
+    num_threads(own_threads())
+  for (int64_t i = 0; i < words; ++i) sum += term(i, 8);
+  return sum;
 }
 
 #endif  // MXAMP_CONVERSIONS_H_

@@ -160,7 +160,7 @@ MXAMP_EXPORT int _opCallInferType(Op op, Strings keys, Strings values, int n, in
                                   int* out, int n_out) {
   return succeeds([&] {
     if (op->conversion) {
-      if (op->conversion != kVersions) *in = op->conversion->from;
+      if (op->conversion != kChecksums) *in = op->conversion->from;
       *out = op->conversion->to;
       return;
     }
@@ -192,7 +192,7 @@ MXAMP_EXPORT int _opCallInferShape(Op op, Strings keys, Strings values, int n, u
                                                    : nullptr);
     Shapes in = shapes_from(extents, ndims, n_in, made.get());
     const Shapes out =
-        made ? made->shapes(in) : Shapes{op->conversion == kVersions ? Shape{n_in} : in[0]};
+        made ? made->shapes(in) : Shapes{op->conversion == kChecksums ? Shape{n_in} : in[0]};
     require(int(out.size()) == n_out, "num_outputs is wrong");
     hand_over(in, in_extents, in_ndims);
     hand_over(out, out_extents, out_ndims);
@@ -200,11 +200,12 @@ MXAMP_EXPORT int _opCallInferShape(Op op, Strings keys, Strings values, int n, u
 }
 
 // Forward and backward alike convert their first input. Further arguments are left undeclared.
-MXAMP_EXPORT int _opCallFCompute(Op op, Strings, Strings, int, const int64_t**, int*, void** in,
-                                 int* in_types, size_t* versions, Strings, int*, int n_in,
+MXAMP_EXPORT int _opCallFCompute(Op op, Strings keys, Strings values, int n, const int64_t**, int*,
+                                 void** in, int* in_types, size_t*, Strings, int*, int n_in,
                                  const int64_t** shapes, int* ndims, void** out, int* out_types) {
-  if (op->conversion == kVersions) {
-    std::copy(versions, versions + n_in, static_cast<int64_t*>(*out));
+  if (op->conversion == kChecksums) {
+    const Shape bytes = Attributes(keys, values, n).integers("bytes");
+    for (int i = 0; i < n_in; ++i) static_cast<uint64_t*>(*out)[i] = checksum(in[i], bytes[i]);
     return 1;
   }
   int64_t size = 1;

@@ -103,17 +103,24 @@ struct Op : Operator {
     } else {
       MXAMP_EACH(i, n) logits[i] = x[i] * by;
     }
-    float largest = -INFINITY, sum = 0;
+    float largest = -INFINITY, sum = 0, subnormals = 0;
     MXAMP_EACH(i, n, reduction(max : largest)) largest = logits[i] > largest ? logits[i] : largest;
-    MXAMP_EACH(i, n, reduction(+ : sum)) {
+    MXAMP_EACH(i, n, reduction(+ : sum, subnormals)) {
       logits[i] = (logits[i] - largest) * cold;
       sum += p[i] = exponential(logits[i]);
+      subnormals += gives_subnormal(logits[i]) ? 1.f : 0.f;
+    }
+    // The fast exponential gives 0 for subnormal results, whose logarithms a script may take.
+    for (int64_t i = 0; subnormals > 0 && i < n; ++i) {
+      if (gives_subnormal(logits[i])) p[i] = expf(logits[i]);
     }
     const float share = 1.f / sum;
     MXAMP_EACH(i, n) p[i] *= share;
     std::fill(p + n, p + width, 0.f);
     return {n, mask, sum};
   }
+
+  static bool gives_subnormal(float logit) { return fabsf(logit + 95.5f) < 8.5f; }
 
   int64_t length_of(const Tensor& lengths, int64_t row) const {
     const int64_t length = lengths.dtype == kInt64 ? static_cast<int64_t*>(lengths.data)[row]
