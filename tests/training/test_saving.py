@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import tempfile
 import tracemalloc
@@ -24,6 +25,7 @@ from support import (
     value,
     weights_of,
 )
+from training import plain_gluon
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 DATA = Path(__file__).parent / "data"
@@ -159,7 +161,9 @@ def test_a_bad_file_is_explained_and_changes_nothing(writer, damage, tmp_path):
     assert (tmp_path / "before").read_bytes() == (tmp_path / "after").read_bytes()
 
 
-@pytest.mark.parametrize(("place", "cause"), [(-20, "damaged"), (8, "newer mxamp")])
+@pytest.mark.parametrize(
+    ("place", "cause"), [(-20, "damaged"), (40, "damaged"), (6, "damaged"), (12, "newer mxamp")]
+)
 def test_a_changed_byte_is_noticed(place, cause, tmp_path):
     trainer = stepped(trainer_for(parameter(1)))
     trainer.save_states(tmp_path / "states")
@@ -168,6 +172,68 @@ def test_a_changed_byte_is_noticed(place, cause, tmp_path):
     (tmp_path / "states").write_bytes(data)
     with pytest.raises(ModelFileError, match=cause):
         trainer.load_states(tmp_path / "states")
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    """Even at the end of Gluon's pickle, where what is left is a whole file to Gluon."""
+    trainer = stepped(trainer_for(parameter(1), "adam"))
+    trainer.save_states(tmp_path / "states")
+    data = (tmp_path / "states").read_bytes()
+    with open(tmp_path / "states", "rb") as file:
+        pickle.load(file)
+        lengths = [*range(32), *range(file.tell() - 2, file.tell() + 2), len(data) - 1]
+    for length in lengths:
+        (tmp_path / "cut").write_bytes(data[:length])
+        with pytest.raises(ModelFileError, match="truncated"):
+            trainer.load_states(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("stype", ["default", "row_sparse"])
+def test_an_array_is_in_the_file_once(stype, tmp_path):
+    dtype = "float16" if stype == "default" else "float32"
+    trainer = trainer_for(parameter(np.ones((500, 100)), dtype), "adam", {"multi_precision": True})
+    updater = stepped(trainer, 2**-8)._updaters[0]
+    updater.states[0] = before = tuple(each.tostype(stype) for each in updater.states[0])
+    trainer.save_states(tmp_path / "states")
+    assert (tmp_path / "states").stat().st_size < 200_000 * (2 + len(updater.masters)) + 12_000
+    trainer.load_states(tmp_path / "states")
+    gluons = pickle.loads((tmp_path / "states").read_bytes())[0][0]
+    for found in (trainer._updaters[0].states[0], gluons[1] if updater.masters else gluons):
+        for ours, theirs in zip(before, found):
+            assert theirs.stype == stype and np.array_equal(ours.asnumpy(), theirs.asnumpy())
+
+
+def test_plain_gluon_goes_on_from_the_states(tmp_path):
+    """In a process that cannot import mxamp, as if it had taken the first steps itself."""
+    for number, case in enumerate(plain_gluon.CASES):
+        net = plain_gluon.network(case)
+        if case.is_cast:
+            mxamp.cast_model(net)
+        optimizer = mxamp.AdaGrad(eps=0.5) if case.optimizer == "mxamp" else None
+        trainer = plain_gluon.trainer_of(net, case._replace(on_kvstore=False), optimizer)
+        mxamp.init_trainer(trainer, LossScaler(8))
+        for slope in plain_gluon.SLOPES[:3]:
+            backward(trainer, *[(net.weight, slope, ctx) for ctx in net.weight.list_ctx()])
+            trainer.step(1)
+        trainer.save_states(tmp_path / f"{number}.states")
+        mxamp.save_float32(net, trainer, tmp_path / f"{number}.params")
+    result = run_python(plain_gluon.__file__, tmp_path)
+    assert result.stdout.split() == ["same"] * len(plain_gluon.CASES), result.stdout + result.stderr
+
+
+def test_adamw_goes_on_in_a_plain_trainer(tmp_path):
+    """MXNet has no such class, so this one needs mxamp."""
+    ours, theirs = parameter([1, 2], "float16"), parameter([1, 2], "float16")
+    wrapped = stepped(trainer_for(ours, mxamp.AdamW(0.1), scaler=LossScaler(8)), 3)
+    wrapped.save_states(tmp_path / "states")
+    theirs.set_data(ours.data())
+    plain = gluon.Trainer([theirs], mxamp.AdamW(0.5))
+    plain.load_states(str(tmp_path / "states"))
+    with autograd.record():
+        linear_loss(theirs, -1).backward()
+    plain.step(1)
+    stepped(wrapped, -1)
+    np.testing.assert_array_equal(value(theirs), value(ours))
 
 
 FULL_DISK = """
@@ -251,7 +317,7 @@ def test_save_float32_writes_the_master_weights(dtype, tmp_path):
     np.testing.assert_array_equal(weights_of(mxamp.cast_model(plain, dtype)), weights_of(net))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_file_of_each_format_loads(version):
     """Saved after one step of slope 3 with AdaGrad(2**-13) at scale 256, from a weight of 1."""
     weight = parameter(1, "float16")

@@ -10,14 +10,16 @@ from itertools import accumulate
 from typing import Any, cast
 
 from mxamp._mxnet import Block, NDArray, Optimizer, Parameter, Trainer, mx
-from mxamp._mxnet.arrays import converted, dense, save_arrays
+from mxamp._mxnet.arrays import as_nd, converted, dense, save_arrays, scaled
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of, name_of
 from mxamp._mxnet.gluon import parameters_by_path, stored_arrays, whole_value
 from mxamp._mxnet.optimizers import move_counts
 from mxamp._mxnet.trainers import TrainerParts
 from mxamp._util.files import PathLike, atomic_path
+from mxamp.casting.model import is_cast
 from mxamp.errors import AmpError, ModelFileError
-from mxamp.optim.stock_states import arrays_in, copied_to, split_state
+from mxamp.optim.adagrad import AdaGrad
+from mxamp.optim.stock_states import State, arrays_in, copied_to, join_state, split_state
 from mxamp.optim.updater import MasterUpdater
 from mxamp.training.diagnosing import keep_in_float32
 from mxamp.training.states import state_file
@@ -37,7 +39,9 @@ def save_states(trainer: Trainer, stepper: Stepper, path: PathLike) -> None:
         "scaler": stepper.scaler.state_dict(),
         "repaired": stepper.repaired,
     }
-    state_file.write(path, content, arrays_in([*updater.states.values(), *masters.values()]))
+    plain = {i: _plain_state(parts, trainer.optimizer, i, x) for i, x in updater.states.items()}
+    arrays = arrays_in([*updater.states.values(), *masters.values(), *plain.values()])
+    state_file.write(path, (plain, _plain_optimizer(parts, trainer.optimizer)), content, arrays)
 
 
 def load_states(trainer: Trainer, stepper: Stepper, path: PathLike) -> None:
@@ -126,6 +130,32 @@ def _float32_value(parts: TrainerParts, index: int) -> NDArray:
     if index in updater.masters and dtype_of(weights[0]) in LOW:
         return updater.current_master(index, weights[0])
     return converted(dense(weights[0]), FLOAT32)
+
+
+def _plain_state(parts: TrainerParts, optimizer: Optimizer, index: int, state: State) -> State:
+    """As plain Gluon holds it. Without mxamp, the weights of `cast_model` are float32."""
+    param, weights = parts.params[index], stored_arrays(parts.params[index])
+    if not weights or dtype_of(weights[0]) != "float16" or is_cast(param):
+        return state
+    if optimizer.multi_precision:
+        return join_state(optimizer, state, _float32_value(parts, index))
+    return _typed_like(state, copy.copy(optimizer).create_state(index, as_nd(weights[0])))
+
+
+def _typed_like(state: State, example: State) -> State:
+    if isinstance(state, (tuple, list)):
+        return type(state)(map(_typed_like, state, example))
+    is_same = not isinstance(state, mx.nd.NDArray) or dtype_of(state) == dtype_of(example)
+    return state if is_same else scaled(state, 1.0, dtype_of(example))
+
+
+def _plain_optimizer(parts: TrainerParts, optimizer: Optimizer) -> Optimizer:
+    """A copy for plain Gluon, of one of MXNet's own classes if that has the same formula."""
+    plain: Any = copy.copy(optimizer)
+    if type(plain) is AdaGrad and plain.eps_inside_sqrt and not plain.initial_accumulator_value:
+        plain.__class__, plain.float_stable_eps = mx.optimizer.AdaGrad, plain.eps
+    move_counts(plain, {}, [*parts.contexts, mx.cpu()])  # a kvstore may update on the CPU
+    return cast(Optimizer, plain)
 
 
 def _load_ours(trainer: Trainer, stepper: Stepper, content: dict[str, Any]) -> None:
