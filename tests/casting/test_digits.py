@@ -343,3 +343,65 @@ def test_an_operator_that_fails_is_reported_by_the_real_call_alone():
     ):
         runner(net, "hybridized", None)(normal(ROWS, WIDTH))
     nd.waitall()
+
+
+def batch_at(step):
+    """The level is there in steps 3 to 5, of which 4 is measured, and from 9 on."""
+    return normal(ROWS, WIDTH, seed=step) + np.float32(1013) * (3 <= step <= 5 or step >= 9)
+
+
+def gluon_training(form):
+    net = differences(batch_at(0))
+    net.hybridize(form == "hybridized")
+    trainer = gluon.Trainer(net.collect_params(), "adam")
+
+    def step(x):
+        with autograd.record():
+            loss = net(nd.array(x)).square()
+        loss.backward()
+        trainer.step(len(x))
+        return values_of(net[2].weight.data())
+
+    def load(prefix):
+        net.load_parameters(f"{prefix}.params")
+        trainer.load_states(f"{prefix}.states")
+
+    return (
+        step,
+        lambda x: (net.save_parameters(f"{x}.params"), trainer.save_states(f"{x}.states")),
+        load,
+    )
+
+
+def module_training(_):
+    hidden = sym.FullyConnected(sym.var("data"), num_hidden=WIDTH, name="first")
+    module = mx.mod.Module(sym.MakeLoss(sym.sin(hidden * 0.01)), label_names=None)
+    module.bind([("data", (ROWS, WIDTH))])
+    module.init_params(mx.init.Xavier())
+    module.init_optimizer(optimizer_params={"learning_rate": 1e-3, "momentum": 0.9})
+
+    def step(x):
+        module.forward_backward(mx.io.DataBatch([nd.array(x)]))
+        module.update()
+        return values_of(module.get_params()[0]["first_weight"])
+
+    def load(prefix):
+        module.load_params(f"{prefix}-0000.params")
+        module.load_optimizer_states(f"{prefix}-0000.states")
+
+    return step, lambda prefix: module.save_checkpoint(prefix, 0, True), load
+
+
+@pytest.mark.parametrize("stop", [3, 7], ids=["before the verdict", "after the level has gone"])
+@pytest.mark.parametrize("form", ["single", "hybridized", "Module"])
+def test_a_resumed_run_rounds_the_same_layers_at_the_same_steps(form, stop, tmp_path):
+    mxamp.init("fastest", auto=True)
+    training, prefix = module_training if form == "Module" else gluon_training, f"{tmp_path}/run"
+    step, save, _ = training(form)
+    for number in range(stop):
+        step(batch_at(number))
+    save(prefix)
+    expected = [step(batch_at(number)) for number in range(stop, 11)]
+    step, _, load = training(form)
+    load(prefix)
+    np.testing.assert_array_equal([step(batch_at(number)) for number in range(stop, 11)], expected)

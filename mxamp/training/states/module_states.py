@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.trainers import ModuleParts
 from mxamp._util.files import PathLike, atomic_path
+from mxamp.casting.hooks.executors import watch_owner
+from mxamp.casting.levels import restore_watches, saved_watches
 from mxamp.errors import ModelFileError
 from mxamp.optim.stock_states import copied_to, join_state, split_state
 from mxamp.optim.updater import MasterUpdater
@@ -23,6 +25,7 @@ def save(parts: ModuleParts, scaler: LossScaler, path: PathLike) -> None:
     if updater.optimizer.multi_precision:
         states.update({i: join_state(updater.optimizer, states[i], masters[i]) for i in masters})
     states[_KEY] = {"version": _VERSION, "scaler": scaler.state_dict(), "masters": masters}
+    states[_KEY]["measured"] = saved_watches([watch_owner(parts.executor_group)])
     with atomic_path(path) as scratch, open(scratch, "wb") as file:
         pickle.dump(states, file)
 
@@ -40,6 +43,7 @@ def load(parts: ModuleParts, scaler: LossScaler, path: PathLike) -> None:
         raise ModelFileError(f"{path} does not fit this Module: {error}") from error
     if extra:
         scaler.load_state_dict(extra["scaler"])
+        restore_watches([watch_owner(parts.executor_group)], extra.get("measured", {}))
 
 
 def install(

@@ -16,6 +16,7 @@ from mxamp._mxnet.gluon import parameters_by_path, stored_arrays, whole_value
 from mxamp._mxnet.optimizers import move_counts
 from mxamp._mxnet.trainers import TrainerParts
 from mxamp._util.files import PathLike, atomic_path
+from mxamp.casting.levels import restore_watches, saved_watches
 from mxamp.casting.model import is_cast
 from mxamp.errors import AmpError, ModelFileError
 from mxamp.optim.adagrad import AdaGrad
@@ -38,6 +39,7 @@ def save_states(trainer: Trainer, stepper: Stepper, path: PathLike) -> None:
         "masters": masters,
         "scaler": stepper.scaler.state_dict(),
         "repaired": stepper.repaired,
+        "measured": saved_watches(parts.params),
     }
     plain = {i: _plain_state(parts, trainer.optimizer, i, x) for i, x in updater.states.items()}
     arrays = arrays_in([*updater.states.values(), *masters.values(), *plain.values()])
@@ -171,6 +173,7 @@ def _load_ours(trainer: Trainer, stepper: Stepper, content: dict[str, Any]) -> N
     stepper.scaler_is_default = False
     now = {name: parts.params[place[i]].name for i, (name, _) in enumerate(content["parameters"])}
     keep_in_float32(trainer, _renumbered(content.get("repaired", []), now))
+    restore_watches(parts.params, {place[i]: x for i, x in content.get("measured", {}).items()})
 
 
 def _renumbered(layers: Sequence[str], parameters: dict[str, str]) -> list[str]:
