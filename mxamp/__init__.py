@@ -1,6 +1,6 @@
 """Automatic mixed precision for Apache MXNet 1.9 and Gluon."""
 
-from mxamp import compat, migration  # noqa: F401 (released code uses mxamp.migration)
+from mxamp import compat
 from mxamp._moved import register_old_modules as _register_old_modules
 from mxamp._mxnet.loader import serve_if_parameter_server as _serve_if_parameter_server
 from mxamp._version import VERSION as __version__

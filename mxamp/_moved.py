@@ -6,11 +6,23 @@ import sys
 from types import ModuleType, SimpleNamespace
 
 from mxamp._util.mixins import _blank
+from mxamp.convert.block import ModelBlock
 from mxamp.optim.updater import MasterUpdater
 from mxamp.training.step import outcome, statistics
 
+
+class _FirstModelBlock(ModelBlock):
+    """Becomes a ModelBlock as it is unpickled."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        state["pooling_variant"] = state.pop("older_reading")
+        vars(self).update(state, _runners={})
+        object.__setattr__(self, "__class__", ModelBlock)
+
+
 _MOVED: dict[str, dict[str, object]] = {
     "mxamp._mixins": {"_blank": _blank},
+    "mxamp.migration.block": {"ModelBlock": _FirstModelBlock},
     # A Trainer reads the scale of its gradients from these, and drops them.
     "mxamp.training.progress": dict.fromkeys(("Loan", "Progress", "Round"), SimpleNamespace),
     "mxamp.training.updater": {"MasterUpdater": MasterUpdater},

@@ -111,10 +111,5 @@ class AdaGrad(FusedOptimizer):
     def create_state(self, index: Hashable, weight: NDArray) -> NDArray:
         return filled_like(weight, self.initial_accumulator_value)
 
-    # Released as this class's own methods.
-    create_state_multi_precision = FusedOptimizer.create_state_multi_precision
-    update = FusedOptimizer.update
-    update_multi_precision = FusedOptimizer.update_multi_precision
-
 
 RULES = [AdaGrad.rule]

@@ -1,8 +1,9 @@
-"""Writes data/. It was run once, with release 0.1.0 (commit 1c17558) installed."""
+"""Writes data/COMMIT. It is run once for each release, with that release installed."""
 
 import inspect
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import mxamp
@@ -38,7 +39,8 @@ def signatures(module):
     found = {}
     for name in module.__all__:
         item = getattr(module, name)
-        members = vars(item).items() if inspect.isclass(item) else ()
+        kinds = reversed(item.__mro__) if inspect.isclass(item) else ()
+        members = [x for kind in kinds if "mxamp" in kind.__module__ for x in vars(kind).items()]
         named = [(name, item), *((f"{name}.{k}", v) for k, v in members if k[0] != "_")]
         for label, each in named:
             is_own = inspect.isfunction(each) or inspect.isfunction(getattr(each, "__init__", None))
@@ -47,11 +49,12 @@ def signatures(module):
     return found
 
 
-def main():
+def main(folder):
+    folder.mkdir()
     expected = {"api": {"mxamp": signatures(mxamp), "mxamp.compat": signatures(mxamp.compat)}}
     for dtype in ("float16", "bfloat16"):
         net = mxamp.cast_model(network(), dtype)
-        (DATA / f"block-{dtype}.pickle").write_bytes(pickle.dumps(net))
+        (folder / f"block-{dtype}.pickle").write_bytes(pickle.dumps(net))
         expected[f"block-{dtype}"] = net(mx.nd.array(X)).asnumpy().tolist()
 
     net = mxamp.cast_model(network())
@@ -64,19 +67,19 @@ def main():
     saved = {"scaler": scaler, "result": result, "training": (net, trainer)}
     saved["optimizer"] = mxamp.AdaGrad(learning_rate=0.25)
     for name, item in saved.items():
-        (DATA / f"{name}.pickle").write_bytes(pickle.dumps(item))
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(item))
     expected.update(scaler=scaler.state_dict(), weights=weights(net))
     backward(net, trainer)
-    (DATA / "training-before-step.pickle").write_bytes(pickle.dumps((net, trainer)))
+    (folder / "training-before-step.pickle").write_bytes(pickle.dumps((net, trainer)))
     trainer.step(2)
     expected["next_weights"] = weights(net)
 
     model = mxamp.convert_hybrid_block(network(), cast_optional_params=True)
     expected["converted"] = model(mx.nd.array(X)).asnumpy().tolist()
-    (DATA / "converted.pickle").write_bytes(pickle.dumps(model))
-    (DATA / "report.json").write_text(json.dumps(mxamp.audit(network(), mx.nd.array(X))))
-    (DATA / "expected.json").write_text(json.dumps(expected))
+    (folder / "converted.pickle").write_bytes(pickle.dumps(model))
+    (folder / "report.json").write_text(json.dumps(mxamp.audit(network(), mx.nd.array(X))))
+    (folder / "expected.json").write_text(json.dumps(expected))
 
 
 if __name__ == "__main__":
-    main()
+    main(DATA / sys.argv[1])
