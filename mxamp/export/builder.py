@@ -78,7 +78,6 @@ class Builder:
         self.initializers: dict[str, Initializer] = {}
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
-        self.depth = 0  # of the subgraph that is being built
         self._names = set(reserved)
         self._constant_names: set[str] = set()
         self._counts: Counter[str] = Counter()

@@ -157,14 +157,12 @@ class Operation:
         builder = self._builder
         names = [builder.unique(f"{self.node.name}_loop") for _ in inputs]
         outer, builder.nodes = builder.nodes, []
-        builder.depth += 1
         try:
             # Each output of a subgraph has to be a value of its own, made inside it.
             results = [self("Identity", value) for value in body(*names)]
             return Subgraph(dict(zip(names, inputs)), dict(zip(results, outputs)), builder.nodes)
         finally:
             builder.nodes = outer
-            builder.depth -= 1
 
     def compute_in(self, dtype: str, first: int = 0) -> None:
         """Cast the inputs from the `first` on, so that a Python float takes this dtype as well."""

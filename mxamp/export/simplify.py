@@ -37,7 +37,7 @@ def _fold_constants(builder: Builder, known: Mapping[str, numpy.ndarray]) -> Non
     nodes = []
     for node in (each.renamed(aliases) for each in builder.nodes if each.outputs[0] not in known):
         is_output = not outputs.isdisjoint(node.outputs)
-        if is_output or node.op.startswith(("Random", "Multinomial")) or node.bodies:
+        if is_output or node.op.startswith("Random") or node.bodies:
             nodes.append(node)
             continue
         key = repr((node.op, node.inputs, len(node.outputs), node.attrs))

@@ -5,6 +5,7 @@ from mxamp.export.operators import samplers
 
 import mxnet as mx
 import numpy as np
+import onnxruntime
 import pytest
 from checkpoint.cases import as_numpy, normal
 from export.onnx_runs import Wrapped, run_onnx, worst_error
@@ -143,6 +144,60 @@ def test_draws_in_two_loops_differ_from_step_to_step_and_from_each_other():
     assert any("were not compared" in note for note in report["notes"])
     steps = np.concatenate(run_onnx("model.onnx", normal(3, 2000, 4))).reshape(6, -1)
     assert abs(np.cov(steps) - np.eye(6)).max() < 0.1
+
+
+def half(F, x):
+    return F.ones_like(x) * 0.5
+
+
+COINS = {  # each is true half of the time
+    "dropout": lambda F, x: F.Dropout(half(F, x), p=0.5, mode="always"),
+    "uniform": lambda F, x: F.sample_uniform(x * 0, F.ones_like(x)) > 0.5,
+    "normal": lambda F, x: F.sample_normal(x * 0, F.ones_like(x)) > 0,
+    "exponential": lambda F, x: F.sample_exponential(F.ones_like(x)) > np.log(2),
+    "multinomial": lambda F, x: F.sample_multinomial(
+        F.stack(half(F, x), half(F, x), axis=-1), dtype="float32"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", COINS)
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_draws_are_independent_between_nodes_and_runs(kind, in_loop):
+    """Each pattern of four draws in each of two runs is as frequent as the others."""
+
+    def four(F, _, x):
+        return F.stack(*(COINS[kind](F, x + i) for i in range(4)), axis=-1)
+
+    def looped(F, _, x):
+        return F.contrib.foreach(lambda row, _: (four(F, _, row), []), x, [])[0]
+
+    exported(looped if in_loop else four, normal(3, 50))
+    session, x = onnxruntime.InferenceSession("model.onnx"), {"data": normal(512, 50)}
+    tosses = np.concatenate([session.run(None, x)[0] for _ in range(2)], -1).reshape(-1, 8)
+    counts = np.bincount((tosses @ 2 ** np.arange(8)).astype(int), minlength=256)
+    assert ((counts - 100) ** 2 / 100).sum() < 420  # chi-squared, which chance passes once in 10^9
+
+
+def test_each_process_draws_other_numbers_inside_a_loop_too():
+    def walk(F, _, x):
+        return F.contrib.foreach(lambda row, _: (COINS["uniform"](F, row), []), x, [])[0]
+
+    exported(walk, normal(3, 50))
+    runs = []
+    for seed in (1, 2):  # a process starts with one from the clock
+        onnxruntime.set_seed(seed)
+        runs += run_onnx("model.onnx", normal(200, 50))
+    assert abs((runs[0] == runs[1]).mean() - 0.5) < 0.04
+
+
+def test_multinomial_draws_have_their_chances_at_any_number_of_classes():
+    chances = np.float32([[0, 0.5, 0, 0.125, 0.375, 0], [0.25, 0, 0, 0, 0, 0.75]])
+    exported(lambda F, _, x: F.sample_multinomial(x, shape=20000), chances)
+    for rows in (chances, np.pad(chances, ((0, 0), (70, 3)))):
+        for picks, row in zip(*run_onnx("model.onnx", rows), rows):
+            shares = np.bincount(picks, minlength=len(row)) / len(picks)
+            assert abs(shares - row).max() < 0.025 and not shares[row == 0].any()
 
 
 @pytest.mark.parametrize("layer", [mx.gluon.rnn.LSTM, mx.gluon.rnn.GRU])

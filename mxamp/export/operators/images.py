@@ -6,15 +6,7 @@ from mxamp.export.operation import END, Operation, Unsupported
 from mxamp.export.registry import translates
 
 # OpenCV's interpolations, by the number that MXNet passes to it.
-_INTERPOLATIONS = {
-    "0": {
-        "mode": "nearest",
-        "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "floor",
-    },
-    "1": {"mode": "linear", "coordinate_transformation_mode": "half_pixel"},
-    "2": {"mode": "cubic", "coordinate_transformation_mode": "half_pixel"},
-}
+_INTERPOLATIONS = {"0": "nearest", "1": "linear", "2": "cubic"}
 
 
 @translates("_image_to_tensor")
@@ -42,14 +34,28 @@ def _new_size(op: Operation) -> str:
     return op("Div", op("Mul", sides, size[0]), op("ReduceMin", sides))
 
 
+def _nearest(op: Operation) -> str:
+    """OpenCV's pixels, by its own float64 steps. Resize rounds in float32, and picks others."""
+    y, size = op.x, _new_size(op)
+    for place, axis in enumerate((op.rank() - 3, op.rank() - 2)):
+        old, new = op.extent(axis), op.part(size, 0, place, place + 1)
+        step = op("Reciprocal", op("Div", op.cast(new, "float64"), op.cast(old, "float64")))
+        sources = op("Mul", op.cast(op.count_to(new), "float64"), step)
+        y = op("Gather", y, op.cast(sources, "int64"), axis=axis)
+    return y
+
+
 @translates("_image_resize", interp=tuple(_INTERPOLATIONS))
 def resize(op: Operation) -> str:
-    interpolation = _INTERPOLATIONS[str(op.text("interp"))]
-    if "float" not in op.dtype and interpolation["mode"] != "nearest":
+    mode = _INTERPOLATIONS[str(op.text("interp"))]
+    if mode == "nearest":
+        return _nearest(op)
+    if "float" not in op.dtype:
         raise Unsupported(f"{op.dtype} pixels, which OpenCV interpolates in fixed point")
+    interpolation = {"mode": mode, "coordinate_transformation_mode": "half_pixel"}
     x = op.transposed(op.x if op.rank() == 4 else op.unsqueezed(op.x, 0), [0, 3, 1, 2])
     size = op.vector(op("Shape", x, end=2), _new_size(op))
-    if interpolation["mode"] == "cubic":
+    if mode == "cubic":
         # onnxruntime would cancel the two transpositions, and then refuse to shrink that layout.
         planes = op.reshape(x, -1, 1, op("Shape", x, start=2))
         sides = op.vector(op("Shape", planes, end=2), _new_size(op))

@@ -150,9 +150,17 @@ def multinomial(op: Operation) -> list[str]:
     op.without_effect("get_prob")
     each, dtype = op.integers("shape"), op.dtypes[0]
     shape = op.vector(op.extents(0, op.rank() - 1), *each) if op.rank() > 1 else each or [1]
-    logs = op("Log", op("Flatten", op.cast(op.x, "float32"), axis=op.rank() - 1))
-    picks = op("Multinomial", logs, sample_size=math.prod(each), **samplers.seeded(op))
-    chances = op("GatherElements", logs, picks, axis=1)
+    rows = op("Flatten", op.cast(op.x, "float64"), axis=op.rank() - 1)
+    starts, last = op("CumSum", rows, 1, exclusive=1), op("Sub", op.extent(-1), 1)
+    draws = op.vector(op("Shape", rows, end=1), math.prod(each))
+    points = op("Mul", samplers.uniform(op, draws, "float64"), op("ReduceSum", rows, [1]))
+    # A binary search for the last class whose share of the row starts at or before the point.
+    picks, axis = op("Expand", 0, draws), op.rank() - 1
+    for bit in reversed(range(op.pinned(axis).bit_length() if op.is_fixed(axis) else 31)):
+        further = op("Min", op("Add", picks, 2**bit), last)
+        is_too_far = op("Greater", op("GatherElements", starts, further, axis=1), points)
+        picks = op("Where", is_too_far, picks, further)
+    chances = op("Log", op.cast(op("GatherElements", rows, picks, axis=1), "float32"))
     results = op.cast(picks, op.text("dtype")), op.cast(chances, dtype)
     return [op("Reshape", x, shape) for x in results]
 

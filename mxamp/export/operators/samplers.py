@@ -1,4 +1,4 @@
-"""Distributions, built from ONNX's uniform and normal draws. All values here are float32."""
+"""Distributions, built from ONNX's uniform draws. All values here are float32."""
 
 from __future__ import annotations
 
@@ -15,25 +15,26 @@ _GAMMA_TRIES, _POISSON_TRIES = 7, 14
 _SMALL_RATE, _SMALL_COUNTS = 10.0, 40  # below that rate, a larger count has a chance of 1e-12
 
 
-def seeded(op: Operation) -> dict[str, float]:
-    """onnxruntime seeds a node by its place in its own graph, so two bodies would draw alike."""
-    builder = op.around.builder
-    return (
-        {"seed": float(zlib.crc32(builder.unique("seed").encode()) >> 8)} if builder.depth else {}
-    )
-
-
 def _float(value: object) -> numpy.ndarray:
     return numpy.array(value, numpy.float32)
 
 
 def uniform(op: Operation, shape: str, dtype: str = "float32") -> str:
-    """From 0 up to, and without, 1."""
-    return op("RandomUniformLike", op("Expand", op.typed(0, dtype), shape), **seeded(op))
+    """From 0 up to, and without, 1. It is the sum of two draws, modulo 1.
+
+    onnxruntime gives consecutive seeds to nodes that have none, and their draws are correlated.
+    A seed of its own makes a node independent, but makes it repeat its numbers in every process.
+    """
+    like = op("Expand", op.typed(0, dtype), shape)
+    seed = zlib.crc32(op.around.builder.unique(f"{op.node.name}_seed").encode()) >> 8
+    both = op("Add", op("RandomUniformLike", like, seed=float(seed)), op("RandomUniformLike", like))
+    return op("Mod", both, op.typed(1, dtype), fmod=1)
 
 
 def normal(op: Operation, shape: str) -> str:
-    return op("RandomNormalLike", op("Expand", _float(0), shape), **seeded(op))
+    """Box and Muller's method."""
+    radius = op("Sqrt", op("Mul", exponential(op, shape), _float(2)))
+    return op("Mul", radius, op("Cos", op("Mul", uniform(op, shape), _float(2 * math.pi))))
 
 
 def exponential(op: Operation, shape: str) -> str:
