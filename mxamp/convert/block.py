@@ -25,7 +25,8 @@ from mxamp._util.files import PathLike
 from mxamp._util.messages import count, some
 from mxamp.casting import scope
 from mxamp.casting.backends import backends_for
-from mxamp.casting.graph_pass import depends_on_shapes
+from mxamp.casting.exclusion import Exclusion
+from mxamp.casting.graph_pass import depends_on_shapes, in_float32
 from mxamp.casting.replay import emulated
 from mxamp.casting.scope import current_policy
 from mxamp.casting.weight_cache import WeightCache
@@ -34,6 +35,7 @@ from mxamp.checkpoint.labels import blame_labels, label_shapes
 from mxamp.checkpoint.paths import checkpoint_paths
 from mxamp.checkpoint.upgrade import pooling_doubt
 from mxamp.convert.block_inputs import arithmetic_inputs, as_arrays, in_input_dtype, shape_mismatch
+from mxamp.convert.casts import without_added_casts
 from mxamp.convert.inference.plan import make_plan
 from mxamp.convert.inference.runner import Runner
 from mxamp.convert.planning import graph_to_run, has_bfloat16, requested_policy, scoped_policy
@@ -142,13 +144,20 @@ class ModelBlock(mx.gluon.SymbolBlock):
     def __getstate__(self) -> dict[str, object]:
         return {**containers.picklable_state(self), "_programs": {}, "_runners": {}}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update({"_runners": {}, **state})
-        if "older_reading" in state:  # its name in pickles of release 0.1.0
-            self.pooling_variant = self.__dict__.pop("older_reading")
-
     def _graph(self) -> Graph:
         return Graph.from_symbol(cached_symbol(self))
+
+    def _exclusions(self) -> list[Exclusion]:
+        """Those of `init` do not apply to a converted model, as its precision does not."""
+        found = scope.thread.exclusions if self._is_low else scope.current_exclusions()
+        return [*found, Exclusion("*")] if scope.thread.owner.is_excluded else [*found]
+
+    def _graph_without(self, exclusions: Sequence[Exclusion]) -> Graph:
+        """The graph to be planned for a scope, with the layers that it excludes in float32."""
+        if not exclusions:
+            return self._graph()
+        plain = without_added_casts(self._graph())
+        return in_float32(plain, {name for x in exclusions for name in x.nodes_in(plain, self)})
 
     def _prepare(self, inputs: dict[str, NDArray]) -> dict[str, NDArray]:
         """Check shapes that are new, settle the pooling default, and return zeros for labels."""
@@ -184,14 +193,21 @@ class ModelBlock(mx.gluon.SymbolBlock):
             return None
         policy = policy if policy and depends_on_shapes([policy.dtype]) else None
         sizes = [size_class(array.shape) for array in inputs.values()] if policy else []
-        backends = backends_for(ctx)
-        key = (ctx, backends, policy, *map(dtype_of, inputs.values()), *sizes)
+        backends, excluded = backends_for(ctx), self._exclusions() if policy else []
+        key = (
+            ctx,
+            backends,
+            policy,
+            tuple(x.key for x in excluded),
+            *map(dtype_of, inputs.values()),
+            *sizes,
+        )
         # Other threads may be serving this model too, so each look at the runners stands alone.
         if (runner := self._runners.get(key)) is None:
             for old in list(self._runners)[: 1 - _MAX_RUNNERS]:
                 self._runners.pop(old, None)
             read_params = partial(containers.values_on, self.params, ctx)
-            plan = make_plan(self._graph(), inputs, read_params(), policy, backends)
+            plan = make_plan(self._graph_without(excluded), inputs, read_params(), policy, backends)
             runner = self._runners[key] = Runner(plan, read_params, self._handed_out)
         return runner(inputs)
 
@@ -209,9 +225,11 @@ class ModelBlock(mx.gluon.SymbolBlock):
         requested = requested_policy()
         sizes = [size_class(array.shape) for array in inputs.values()]
         is_planned = requested or self._has_bfloat16
-        key = (backends_for(ctx), requested, *dtypes.values(), *(sizes if is_planned else ()))
+        excluded = self._exclusions() if requested else []
+        setting = backends_for(ctx), requested, tuple(x.key for x in excluded)
+        key = (setting, *dtypes.values(), *(sizes if is_planned else ()))
         if key not in self._programs:
-            graph = graph_to_run(self._graph(), inputs, values, requested, ctx)
+            graph = graph_to_run(self._graph_without(excluded), inputs, values, requested, ctx)
             cache = WeightCache(graph, values)
             self._programs[key] = Program(cache.graph), cache
         program, cache = self._programs[key]

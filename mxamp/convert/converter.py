@@ -39,7 +39,11 @@ class Converted(NamedTuple):
 
 
 class Converter:
-    """Converts one graph, as often as a search needs. `params` may map names to None."""
+    """Converts one graph, as often as a search needs. `params` may map names to None.
+
+    `for_scope` says that the result may run in a bfloat16 scope, which rounds the products of
+    every layer that is not kept, even without `compute_low`.
+    """
 
     def __init__(
         self,
@@ -49,9 +53,11 @@ class Converter:
         *,
         narrow_storage: bool,
         compute_low: bool = True,
+        for_scope: bool = False,
         backends: Backends = SAVED,
     ) -> None:
         self.policy, self.compute_low = policy, compute_low
+        self._rounds_products = compute_low or for_scope
         self._backends, self._narrow_storage = backends, narrow_storage
         self._output_names = graph.to_symbol().list_outputs()
         values = {k: as_nd(v) for k, v in params.items() if v is not None}
@@ -101,7 +107,7 @@ class Converter:
             for layer in self.layers.values()
             if layer.name not in kept
             and (
-                (layer.computes_low and self.compute_low and float64.isdisjoint(layer.weights))
+                (layer.computes_low and self._rounds_products and float64.isdisjoint(layer.weights))
                 or (self._narrow_storage and not self.storage.narrowable.isdisjoint(layer.weights))
             )
         ]

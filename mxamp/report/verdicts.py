@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Callable
 
 from mxamp._util.messages import count, some
 from mxamp.report.schema import LayerRow, Report
@@ -47,7 +48,8 @@ def conversion_verdict(report: Report) -> str:
     )
 
 
-def audit_verdict(report: Report) -> str:
+def audit_verdict(report: Report, error_without: Callable[[list[str]], float]) -> str:
+    """`error_without` runs the model with these layers in float32."""
     dtype, worst, tolerance = report["dtype"], report["worst_error"], report["tolerance"]
     if all(row["precision"] == "float32" for row in report["layers"]):
         return f"Nothing to judge: no layer would be converted to {dtype}."
@@ -61,6 +63,8 @@ def audit_verdict(report: Report) -> str:
         harm = "an output is no longer finite"
     culprits = [row["name"] for row in report["layers"] if is_harmful(row, tolerance)]
     blame = f"The cause is {some(culprits)}." if culprits else "It adds up over many layers."
+    if culprits and error_without(culprits) > tolerance:
+        blame += " The other layers add up to too much as well; convert finds which to keep."
     return f"Not safe in {dtype} as it is: {harm}. {blame}"
 
 

@@ -17,7 +17,7 @@ def evidence(report: Report) -> str:
     samples, dtype = count(report["samples"], kind), report["dtype"]
     if dtype == "float32":
         how = "float32 weights and arithmetic"
-    elif report["target"] == "gpu":
+    elif report["target"] == "gpu" or (dtype == "bfloat16" and report["command"] != "export"):
         how = f"{dtype} arithmetic emulated on the CPU"
     else:
         how = f"{dtype} weights and float32 arithmetic"

@@ -65,8 +65,8 @@ def audit(
         tolerance: The largest relative error accepted in any sample.
         dtype: "float16" or "bfloat16".
         exclude: Blocks, layer names or `*` patterns that stay float32.
-        target: "gpu" computes in `dtype`; "cpu" only stores the weights in it. The default is
-            "gpu", and "cpu" for bfloat16.
+        target: "gpu" computes in float16; "cpu" only stores the weights in it. The default is
+            "gpu". bfloat16 is for "cpu", and is judged as it runs in `autocast("bfloat16")` too.
         report: The path of an HTML page to write.
         progress: Draw a progress bar, if standard error is a terminal.
         until: Layers at which to cut the graph; they become its outputs.
@@ -159,10 +159,12 @@ def _audit_layers(
     samples, converter, excluded, comparison = job
     layers = [name for name in converter.convertible() if name not in excluded]
     bar.expect(2 + min(len(layers), MAX_RUNS))
+    # Keeping a loop in float32 would keep the layer inside it that is being measured.
+    loops = [node.name for node in converter.plain.all_nodes() if node.subgraphs]
 
     def with_only(low: Sequence[str]) -> tuple[Graph, dict[str, NDArray]]:
         bar.step("converting layer by layer")
-        result = converter.convert(excluded.union(set(layers).difference(low)))
+        result = converter.convert(excluded.union(set(layers).difference(low, loops)))
         return result.graph, converter.storage.arrays(result.dtypes)
 
     outputs = comparison.outputs(*with_only(layers))
@@ -180,7 +182,10 @@ def _audit_layers(
     report["layers"] = sorted(rows, key=harm, reverse=True)
     report["passed"] = bool(layers) and report["worst_error"] <= report["tolerance"]
     report["train_mode"] = training
-    report["verdict"] = audit_verdict(report)
+    report["verdict"] = audit_verdict(
+        report,
+        lambda kept: comparison.worst_error(*with_only([x for x in layers if x not in kept])),
+    )
     report["notes"] += [
         f"{some(row['overflowing_parameters'])} would overflow {report['dtype']}; "
         "mxamp keeps it in float32."

@@ -121,6 +121,7 @@ def export_onnx(
         tolerance = 1e-4 if is_float32 else 0.01
     low: LowDtype = "float16" if dtype == "float32" or is_float32 else dtype
     settings = checked_settings(low, "cpu" if target is None else target, tolerance, exclude)
+    settings = settings._replace(for_scope=False)  # an ONNX file computes as it is written
     reading = checked_reading(until, True, pooling)
     sample_data, path = normalise_data(data, shapes), Path(output)
     written = [path, data_path(path), *([] if report is None else [Path(report)])]

@@ -53,8 +53,8 @@ def migrate(
         tolerance: The largest relative error accepted in any sample.
         dtype: "float16" or "bfloat16".
         exclude: Layer names or `*` patterns that stay float32.
-        target: "gpu" computes in `dtype`; "cpu" only stores the weights in it. The default is
-            "gpu", and "cpu" for bfloat16.
+        target: "gpu" computes in float16; "cpu" only stores the weights in it. The default is
+            "gpu". bfloat16 is for "cpu", and is checked as it runs in `autocast("bfloat16")` too.
         report: The path of an HTML page to write.
         progress: Draw a progress bar, if standard error is a terminal.
         until: Layers at which to cut the graph; they become its outputs.

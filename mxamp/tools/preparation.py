@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     target: Target
     tolerance: float
     exclude: Excluded
+    for_scope: bool  # the model may be served inside `autocast("bfloat16")`
 
 
 class Job(NamedTuple):
@@ -56,7 +57,8 @@ def checked_settings(
         raise ValueError(
             "MXNet 1.9 has no bfloat16 operators on a GPU; use float16 or --target cpu"
         )
-    return Settings(name, target or ("cpu" if name == "bfloat16" else "gpu"), tolerance, exclude)
+    for_scope = name == "bfloat16"
+    return Settings(name, target or ("cpu" if for_scope else "gpu"), tolerance, exclude, for_scope)
 
 
 def source_of(paths: tuple[Path, Path]) -> dict[str, str]:
@@ -83,11 +85,11 @@ def prepared(
         if target == "gpu" and (note := cpu_only_note(model.graph)):
             model, target = replace(model, notes=(*model.notes, note)), "cpu"
         samples = prepare_samples(model, data, split)
-        converter = converter_for(samples.model, settings.dtype, target)
+        converter = converter_for(samples.model, settings.dtype, target, settings.for_scope)
         _refuse_float64(converter)
         excluded = converter.resolve(settings.exclude, model.block)
         bar.step("running the original")
-        yield Job(samples, converter, excluded, Comparison(samples, training))
+        yield Job(samples, converter, excluded, Comparison(samples, training, settings.for_scope))
 
 
 def cpu_only_note(graph: Graph) -> str | None:
@@ -100,10 +102,15 @@ def cpu_only_note(graph: Graph) -> str | None:
     )
 
 
-def converter_for(model: Model, dtype: str, target: Target) -> Converter:
+def converter_for(model: Model, dtype: str, target: Target, for_scope: bool = False) -> Converter:
     policy, compute_low = make_policy(dtype), target == "gpu"
     return Converter(
-        model.graph, model.params, policy, narrow_storage=True, compute_low=compute_low
+        model.graph,
+        model.params,
+        policy,
+        narrow_storage=True,
+        compute_low=compute_low,
+        for_scope=for_scope,
     )
 
 

@@ -11,11 +11,13 @@ from mxamp._util.messages import mxnet_cause, some
 from mxamp.casting import table
 from mxamp.casting.replay import emulated
 from mxamp.checkpoint.labels import without_loss_layers
+from mxamp.convert.inference.plan import is_plannable
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.randomness import has_draws
 from mxamp.graph.running import Program, from_numpy, shapes_of, to_numpy
 from mxamp.verify import selections
+from mxamp.verify.bfloat16_scope import Arrays, folded_in_bfloat16_scope, in_bfloat16_scope
 from mxamp.verify.distances import Pair, changed_pick_error, relative_l2, worst_sample_error
 from mxamp.verify.measuring import run_once
 from mxamp.verify.repeatable import draws_in_control_flow, repeatable
@@ -26,6 +28,7 @@ import numpy
 Runs = list[list[numpy.ndarray]]  # for each batch, each head's value
 Batches = Sequence[Mapping[str, NDArray]]
 Runner = Callable[[Batches], Runs]  # a model in another runtime
+_Form = Callable[[Graph, Arrays, Arrays], Graph]  # what a CPU runs for a graph, weights and inputs
 
 _SOFTMAXES = ("softmax", "log_softmax", "SoftmaxActivation", "SoftmaxOutput")
 _SCORERS = (*_SOFTMAXES, "FullyConnected", "Convolution", "Pooling", "sigmoid", "dot")
@@ -47,9 +50,12 @@ class OutputResult(TypedDict):
 
 
 class Comparison:
-    """Holds the original's outputs on the samples. With `training`, all runs are in train mode."""
+    """Holds the original's outputs on the samples. With `training`, all runs are in train mode.
 
-    def __init__(self, samples: Samples, training: bool = False) -> None:
+    With `for_scope`, a converted model also runs as in a bfloat16 scope, and its worst run counts.
+    """
+
+    def __init__(self, samples: Samples, training: bool = False, for_scope: bool = False) -> None:
         self._training = training
         self._batches, model = samples.batches, samples.model
         inputs = [[to_numpy(batch[name]) for batch in self._batches] for name in model.inputs]
@@ -58,14 +64,17 @@ class Comparison:
         self._heads = model.graph.heads
         self._names = model.graph.to_symbol().list_outputs()
         original = without_loss_layers(model.as_saved) if model.as_saved else model.inference_graph
+        self._forms: list[_Form] = [_as_written, in_bfloat16_scope] if for_scope else [_as_written]
+        has_norms = any(node.op == "BatchNorm" for node in original.nodes)
+        if for_scope and has_norms and not training and is_plannable(original):
+            self._forms.append(folded_in_bfloat16_scope)
         graph, self._cuts = selections.cut(original, detach=False)
         # Token ids are read where they are looked up, since a graph may slice or shift its input.
         lookups = [node for node in graph.nodes if node.op in _TABLE_SIZES]
         self._lookups = dict(enumerate(lookups, len(graph.heads)))
         ids = [Entry(Node("_copy", f"{node.name}_ids", {}, node.inputs[:1])) for node in lookups]
-        self._original = self._run(
-            Graph([*graph.heads, *ids], graph.attrs), model.params, "original"
-        )
+        whole = Graph([*graph.heads, *ids], graph.attrs)
+        self._original = self._run(_as_written, whole, model.params, which="original")
         for number, name in enumerate(self._names):
             values = [run[number] for run in self._original if run[number].size]
             if values and not any(numpy.isfinite(each).any() for each in values):
@@ -90,12 +99,12 @@ class Comparison:
         return list(kinds.values())
 
     def worst_error(self, graph: Graph, params: Mapping[str, NDArray]) -> float:
-        return max(self._errors(self._run_on_choices(graph, params)))
+        return max(self._errors(self._run_on_choices(graph, params)[1]))
 
     def outputs(self, graph: Graph, params: Mapping[str, NDArray]) -> list[OutputResult]:
         """The report's entry for each output."""
-        guided = self._run_on_choices(graph, params)
-        free = self._run(without_loss_layers(graph), params, "converted") if self._cuts else guided
+        form, guided = self._run_on_choices(graph, params)
+        free = self._run(form, without_loss_layers(graph), params) if self._cuts else guided
         return self._results(guided, free)
 
     def outputs_in(self, whole: Runner, probe: Runner, tolerance: float) -> list[OutputResult]:
@@ -181,9 +190,12 @@ class Comparison:
             for fault, names in faults.items()
         ]
 
-    def _run_on_choices(self, graph: Graph, params: Mapping[str, NDArray]) -> Runs:
+    def _run_on_choices(self, graph: Graph, params: Mapping[str, NDArray]) -> tuple[_Form, Runs]:
+        """The form that is furthest off, and its runs."""
         graph, _ = selections.cut(without_loss_layers(graph), detach=True)
-        return self._run(graph, params, "converted", self._with_choices())
+        batches = self._with_choices()
+        runs = [(form, self._run(form, graph, params, batches)) for form in self._forms]
+        return max(runs, key=lambda each: max(self._errors(each[1]))) if runs[1:] else runs[0]
 
     def _with_choices(self) -> Batches:
         """The samples, each with what the original selected."""
@@ -194,13 +206,18 @@ class Comparison:
         ]
 
     def _run(
-        self, graph: Graph, params: Mapping[str, NDArray], which: str, batches: Batches = ()
+        self,
+        form: _Form,
+        graph: Graph,
+        params: Mapping[str, NDArray],
+        batches: Batches = (),
+        which: str = "converted",
     ) -> Runs:
         batches = batches or self._batches
         draws = has_draws(graph, self._training)
         runs = []
         try:
-            program = Program(repeatable(emulated(graph, params, shapes_of(batches[0]))))
+            program = Program(repeatable(form(graph, params, batches[0])))
             for number, batch in enumerate(batches):
                 if draws:  # both models must draw the same numbers
                     mx.random.seed(number)
@@ -270,6 +287,10 @@ class Comparison:
         ]
         found, total = map(sum, zip(*counts))
         return found / total if total else None
+
+
+def _as_written(graph: Graph, params: Arrays, inputs: Arrays) -> Graph:
+    return emulated(graph, params, shapes_of(inputs))
 
 
 def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
