@@ -8,16 +8,6 @@ from typing import Callable, NamedTuple
 
 from mxamp._mxnet import Context, mx
 
-_STOCK = mx.optimizer
-# The attributes that each one's update changes, besides the counts.
-_RUNNING_NUMBERS: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys([_STOCK.SGD, _STOCK.NAG, _STOCK.Signum, _STOCK.DCASGD, _STOCK.LAMB], ()),
-    **dict.fromkeys([_STOCK.Adam, _STOCK.Adamax, _STOCK.AdaDelta, _STOCK.RMSProp], ()),
-    **dict.fromkeys([_STOCK.FTML, _STOCK.Ftrl, _STOCK.contrib.GroupAdaGrad], ()),
-    _STOCK.Nadam: ("m_schedule",),
-    _STOCK.LARS: ("cur_lr", "last_lr"),
-}
-
 
 def select_device(optimizer: mx.optimizer.Optimizer, ctx: Context) -> None:
     """Each device has update counts of its own."""
@@ -52,7 +42,7 @@ def count_restorer(
     """A function that puts the selected device's update counts back to what they are now."""
     counts, latest = optimizer._index_update_count, optimizer.num_update
     before = {index: counts.get(index, optimizer.begin_num_update) for index in indices}
-    reference = weakref.ref(optimizer)  # which holds the parameters
+    reference = weakref.ref(optimizer)  # a strong one would keep the parameters alive
 
     def restore() -> None:
         counts.update(before)
@@ -60,26 +50,6 @@ def count_restorer(
             alive.num_update = latest
 
     return restore
-
-
-def update_undoer(
-    optimizer: mx.optimizer.Optimizer, indices: Sequence[Hashable]
-) -> Callable[[], None] | None:
-    """A function that takes back all that MXNet's own update does outside weights and states.
-
-    None for a subclass, or an optimizer such as SGLD, whose update has other effects.
-    """
-    if (names := _RUNNING_NUMBERS.get(type(optimizer))) is None:
-        return None
-    restore_counts, reference = count_restorer(optimizer, indices), weakref.ref(optimizer)
-    before = {name: getattr(optimizer, name) for name in names}
-
-    def undo() -> None:
-        restore_counts()
-        if (alive := reference()) is not None:
-            vars(alive).update(before)
-
-    return undo
 
 
 def move_counts(

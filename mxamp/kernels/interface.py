@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Callable, NamedTuple
+from typing import NamedTuple, Protocol
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.arrays import Step, run_steps
@@ -24,7 +24,7 @@ class Scan(ABC):
 
     @abstractmethod
     def non_finite(self) -> list[int]:
-        """The positions of the arrays that do."""
+        """The positions of the arrays that hold an infinity or a NaN."""
 
     @abstractmethod
     def sum_of_squares(self) -> float:
@@ -49,30 +49,36 @@ class LossBatch(NamedTuple):
 class StepChecks(NamedTuple):
     """What a guard needs to know of one step, besides its gradients."""
 
-    # A loss that is not finite skips the update too. Whatever reads one has to wait for the guard.
-    batches: Sequence[LossBatch]
-    backups: Sequence[Backup]  # after a skip, each is put back if its vectors are not finite
-    accumulating: Sequence[bool]  # for each gradient; a skip zeroes those that do
-    unread: int  # how many steps just before this one have flags that are yet to be read
+    batches: Sequence[LossBatch]  # a loss that is not finite skips the update too
+    backups: Sequence[Backup]  # after a skip, each is restored if its vectors are not finite
+    accumulating: Sequence[bool]  # a flag for each gradient; a skip zeroes those that accumulate
 
 
-class Guarded(NamedTuple):
-    """An update that takes place only if its gradients and losses are finite, and never waits."""
+class Verdict(Protocol):
+    """What a guard's latest check found."""
 
-    actions: Callable[[Hyperparameters], list[Action]]
-    undo: list[Action]  # after a skip, these take back what has been done to the kept arrays since
-    # A flag for each gradient, and then one for the losses. It waits for the update, and gives None
-    # if that never ran, because an operator before it failed.
-    non_finite: Callable[[], list[bool] | None]
-    is_ready: Callable[[], bool]  # the update has begun, so `non_finite` will not wait for long
+    array: NDArray  # the check writes it, so whatever waits for it waits for the check
+
+    def has_begun(self) -> bool: ...
+
+    def read(self) -> list[bool] | None:
+        """Wait, and give a "not finite" flag for each gradient and then one for the losses.
+
+        None if the check never ran, because an operator before it failed.
+        """
 
 
 class Guard(ABC):
-    """The check of a fixed list of gradients, made where the update runs."""
+    """An update that runs only if its gradients and losses are finite. Python does not wait."""
+
+    verdict: Verdict
 
     @abstractmethod
-    def of_step(self, checks: StepChecks) -> Guarded | None:
-        """None if these cannot be made there."""
+    def can_make(self, checks: StepChecks) -> bool: ...
+
+    @abstractmethod
+    def actions(self, checks: StepChecks, hyperparameters: Hyperparameters) -> list[Action]:
+        """One step, for an `Agenda`. The verdict of the step before must have been read."""
 
 
 class Update(ABC):
@@ -85,6 +91,10 @@ class Update(ABC):
     @abstractmethod
     def overflow_suspects(self) -> list[int]:
         """Positions that include each float16 weight that the last step left not finite. Waits."""
+
+    def guard(self) -> Guard | None:
+        """This update behind a check of its gradients, if these kernels have such a thing."""
+        return None
 
     def note_masters_changed(self) -> None:  # noqa: B027 (most updates assume nothing about them)
         """Something else may have written to the master weights."""
@@ -105,12 +115,6 @@ class Kernels(ABC):
 
         `via` is float16 or bfloat16, and each of the other two is `via` or float32.
         """
-
-    def guard(
-        self, gradients: Sequence[NDArray], update: Update | None, kept: Sequence[NDArray]
-    ) -> Guard | None:
-        """For `update`, and for other operators that write `kept`. None if there can be none."""
-        return None
 
     @property
     def operators(self) -> Operators:

@@ -23,13 +23,13 @@ from mxamp._mxnet.arrays import (
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
 from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
-from mxamp._mxnet.runtime import chosen_threads, default_threads
+from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
 from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
 from mxamp.errors import AmpError
 from mxamp.kernels.interface import Guard, Kernels, Scan, Update
 from mxamp.kernels.native_arrays import address_of, scanned
-from mxamp.kernels.native_guard import NativeGuard, can_guard
+from mxamp.kernels.native_guard import NativeGuard
 from mxamp.kernels.operators import NATIVE_PREFIX, Operators, attribute_text, connect
 from mxamp.kernels.portable import PortableKernels
 from mxamp.kernels.rule import Hyperparameters, Rule, Tensor
@@ -78,15 +78,6 @@ class NativeKernels(Kernels):
 
     def update(self, rule: Rule, tensors: Sequence[Tensor]) -> Update:
         return _Update(self.library, rule, tensors)
-
-    def guard(
-        self, gradients: Sequence[NDArray], update: Update | None, kept: Sequence[NDArray]
-    ) -> Guard | None:
-        assert update is None or isinstance(update, _Update)
-        if update is not None and update.sparse:
-            return None  # the rows of a sparse gradient can be found only by waiting for them
-        arguments = None if update is None else update.dense_arguments
-        return NativeGuard(self.library, gradients, arguments, kept) if can_guard(kept) else None
 
     def conversion(self, source: str, via: str, target: str) -> list[Step]:
         self._register_operators()
@@ -162,7 +153,7 @@ class _Update(Update):
         self._table = numpy.array(entries, numpy.int64)
         states = [[address_of(state) for state in tensor.states] for tensor in tensors]
         self._states = numpy.array(states, numpy.int64).reshape(len(tensors), rule.states)
-        self.sparse = [i for i, tensor in enumerate(tensors) if is_sparse(tensor.grad)]
+        self._sparse = [i for i, tensor in enumerate(tensors) if is_sparse(tensor.grad)]
 
     def actions(self, hyperparameters: Hyperparameters) -> list[Action]:
         numbers = self._numbers(hyperparameters)
@@ -171,19 +162,22 @@ class _Update(Update):
     def overflow_suspects(self) -> list[int]:
         return numpy.flatnonzero(self._overflowed.asnumpy()[: len(self._tensors)]).tolist()
 
+    def guard(self) -> Guard | None:
+        # Only by waiting can Python find the rows of a sparse gradient, or undo an MKLDNN layout.
+        if self._sparse or (is_built_with("MKLDNN") and plain_layout_function() is None):
+            return None
+        gradients = [tensor.grad for tensor in self._tensors]
+        return NativeGuard(self._library, gradients, lambda x: self._arguments(self._numbers(x)))
+
     def _queue(self, numbers: numpy.ndarray) -> object:
         parts = {
-            i: (self._tensors[i].grad.data, self._tensors[i].grad.indices) for i in self.sparse
+            i: (self._tensors[i].grad.data, self._tensors[i].grad.indices) for i in self._sparse
         }
         for i, (values, rows) in parts.items():
             self._table[i] = _update_entry(self._tensors[i], values, rows)
         queue = partial(self._library.mxamp_update, *self._arguments(numbers))
         # One line, since an action must return straight from the call that changes something.
         return (status := queue()) and _fail(status)
-
-    def dense_arguments(self, hyperparameters: Hyperparameters) -> tuple[object, ...]:
-        """Those of `mxamp_update`, provided that no gradient is sparse."""
-        return self._arguments(self._numbers(hyperparameters))
 
     def _numbers(self, hyperparameters: Hyperparameters) -> numpy.ndarray:
         numbers = numpy.empty((len(self._tensors), len(self._names)), numpy.float32)

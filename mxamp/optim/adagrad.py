@@ -18,7 +18,6 @@ _DEFAULT_RATE = Default(0.01)
 
 class AdagradRule(OptimizerRule):
     name, states, lazy_rows = "adagrad", 1, True
-    ignores_counts = True
 
     def applies_to(self, optimizer: mx.optimizer.Optimizer) -> bool:
         return type(optimizer) in (AdaGrad, mx.optimizer.AdaGrad)

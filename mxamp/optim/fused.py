@@ -68,7 +68,7 @@ class FusedOptimizer(mx.optimizer.Optimizer):
         if problem := tensor.mismatch(rule):
             raise ValueError(f"cannot update parameter {index}: {problem}")
         kernels = PORTABLE if dtype_of(weight) == "float64" else kernels_for(weight.context)
-        actions = rule.actions(kernels.update(rule, [tensor]), self, [index])
+        actions = rule.actions(kernels.update(rule, [tensor]).actions, self, [index])
         return [*actions, partial(assign, weight, tensor.weight)] if is_sparse(weight) else actions
 
 

@@ -10,7 +10,6 @@ from mxamp.optim.rules import OptimizerRule
 
 class Nag(OptimizerRule):
     name, states, takes_float16 = "nag", 1, True
-    ignores_counts = True
 
     def applies_to(self, optimizer: mx.optimizer.Optimizer) -> bool:
         return type(optimizer) is mx.optimizer.NAG and optimizer.momentum > 0

@@ -16,8 +16,6 @@ from mxamp.optim.rules import OptimizerRule, bound
 
 
 class RmsProp(OptimizerRule):
-    ignores_counts = True
-
     def __init__(self, centered: bool) -> None:
         self._centered = centered
         self.name, self.states = ("centered_rmsprop", 3) if centered else ("rmsprop", 1)

@@ -9,18 +9,16 @@ from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Callable
 
 from mxamp._mxnet import mx
 from mxamp._mxnet.optimizers import next_update
 from mxamp._util.agenda import Action
-from mxamp.kernels.interface import Guarded, Update
 from mxamp.kernels.rule import Hyperparameters, Rule
 
 
 class OptimizerRule(Rule):
     """A rule that knows which optimizer it stands in for, and how to read its settings."""
-
-    ignores_counts = False  # `hyperparameters` makes no use of `ts`
 
     @abstractmethod
     def applies_to(self, optimizer: mx.optimizer.Optimizer) -> bool:
@@ -37,7 +35,7 @@ class OptimizerRule(Rule):
 
     def actions(
         self,
-        update: Update | Guarded,
+        update: Callable[[Hyperparameters], list[Action]],
         optimizer: mx.optimizer.Optimizer,
         indices: Sequence[Hashable],
         gradient_factor: float = 1.0,
@@ -51,7 +49,7 @@ class OptimizerRule(Rule):
             "clip": bound(optimizer.clip_gradient),
         }
         own = self.hyperparameters(optimizer, lrs, wds, ts)
-        return [*update.actions({**common, **own}), count]
+        return [*update({**common, **own}), count]
 
 
 def bound(setting: float | None) -> float:

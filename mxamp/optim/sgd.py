@@ -11,7 +11,7 @@ from mxamp.optim.rules import OptimizerRule
 
 
 class Sgd(OptimizerRule):
-    name, states, ignores_counts = "sgd", 0, True
+    name, states = "sgd", 0
     takes_float16, group_size = True, 60  # the length of the tables in MultiSGDKernelParam
 
     def applies_to(self, optimizer: mx.optimizer.Optimizer) -> bool:

@@ -12,11 +12,11 @@ from typing import Any, Callable, NamedTuple
 from mxamp._mxnet import Context, NDArray, Optimizer, mx
 from mxamp._mxnet.arrays import as_nd, assign, converted, dense, is_sparse, scaled
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
-from mxamp._mxnet.optimizers import count_restorer, select_device, update_undoer
+from mxamp._mxnet.optimizers import count_restorer, select_device
 from mxamp._util.agenda import Action, Agenda
 from mxamp.errors import ModelFileError
 from mxamp.kernels import kernels_for, scan
-from mxamp.kernels.interface import Guard, StepChecks, Update
+from mxamp.kernels.interface import Guard, StepChecks, Update, Verdict
 from mxamp.kernels.rule import Tensor
 from mxamp.optim.fused import FusedOptimizer
 from mxamp.optim.rules import OptimizerRule, rule_of
@@ -47,11 +47,9 @@ class _Plan:
 
     @cached_property
     def guard(self) -> Guard | None:
-        """A fused update is held back by it, and the others run in any case and are taken back."""
-        states = dict(zip(self.indices, self.states))
-        kept = [x for key, _, weight in self.others for x in (weight, *arrays_in(states[key]))]
-        kernels = kernels_for(self.weights[0].context)
-        return kernels.guard(list(map(as_nd, self.grads)), self.update, kept)
+        """Only a fused update can be held back, and Python must watch float16 weights' range."""
+        is_fit = not (self.others or self.has_float16)
+        return self.update.guard() if self.update and is_fit else None
 
     def overflow_suspects(self) -> dict[Index, NDArray]:
         found = {x.key: x.weight for x in self.others if dtype_of(x.weight) == "float16"}
@@ -61,19 +59,10 @@ class _Plan:
         return found
 
 
-class Verdict(NamedTuple):
-    """Of an update that checks its own gradients, and that the optimizer has counted already."""
-
-    non_finite: Callable[[], list[bool] | None]  # these two are as in `Guarded`
-    is_ready: Callable[[], bool]
-    uncount: Callable[[], None]  # puts the counts back to what they were before it
-    indices: tuple[Index, ...]
-    ignores_counts: bool  # its numbers do not depend on how many updates came before it
-
-
 class GuardedUpdate(NamedTuple):
-    actions: list[Action]
+    actions: list[Action]  # they queue the update, and count it in the optimizer
     verdict: Verdict
+    reset_counts: Callable[[], None]  # for a skip: gives the optimizer its earlier update counts
 
 
 class MasterUpdater(mx.optimizer.Updater):
@@ -87,7 +76,7 @@ class MasterUpdater(mx.optimizer.Updater):
         self.masters: dict[Index, NDArray] = {}
         self.gradient_factor = 1.0  # undoes the loss scale, and clips by norm
         self._plans: dict[Context, _Plan] = {}
-        self._unchecked: dict[Hashable, _Plan] = {}  # run since `overflowed` last looked
+        self._unchecked: dict[Hashable, _Plan] = {}  # plans run since the last `overflowed`
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_plans": {}, "_unchecked": {}, "on_call": None}
@@ -117,25 +106,14 @@ class MasterUpdater(mx.optimizer.Updater):
         weight: Sequence[NDArray],
         checks: StepChecks,
     ) -> GuardedUpdate | None:
-        """Of true gradients. None unless a skip can leave no trace without Python's help."""
-        ctx, indices, optimizer = weight[0].context, tuple(index), self.optimizer
-        plan = self._plan_for(ctx, indices, grad, weight)
-        if not plan or plan.has_float16 or not all(x.key in self.states for x in plan.others):
+        """An update by unscaled gradients that checks them itself. None if there can be none."""
+        ctx, optimizer = weight[0].context, self.optimizer
+        plan = self._plan_for(ctx, tuple(index), grad, weight)
+        if not (plan and plan.rule and plan.guard and plan.guard.can_make(checks)):
             return None
         select_device(optimizer, ctx)
-        uncount = (update_undoer if plan.others else count_restorer)(optimizer, indices)
-        if not (uncount and plan.guard and (guarded := plan.guard.of_step(checks))):
-            return None
-        self.gradient_factor = 1.0
-        if plan.rule and plan.update:
-            fused = plan.rule.actions(guarded, optimizer, list(plan.fused))
-        else:
-            fused = guarded.actions({})
-        actions = [*fused, *self._unfused(plan), *guarded.undo]
-        rule_ignores_them = bool(plan.rule and plan.rule.ignores_counts and not plan.others)
-        ignores_counts = rule_ignores_them and optimizer.lr_scheduler is None
-        verdict = Verdict(guarded.non_finite, guarded.is_ready, uncount, indices, ignores_counts)
-        return GuardedUpdate(actions, verdict)
+        actions = plan.rule.actions(partial(plan.guard.actions, checks), optimizer, index)
+        return GuardedUpdate(actions, plan.guard.verdict, count_restorer(optimizer, index))
 
     def overflowed(self) -> list[Index]:
         """The indices of float16 weights that an update left not finite, and that still are."""
@@ -201,17 +179,14 @@ class MasterUpdater(mx.optimizer.Updater):
         actions: list[Action] = []
         if plan.rule is not None and plan.update is not None:
             actions = plan.rule.actions(
-                plan.update, self.optimizer, list(plan.fused), self.gradient_factor
+                plan.update.actions, self.optimizer, list(plan.fused), self.gradient_factor
             )
-        actions += self._unfused(plan)
+        size = max(self.optimizer.aggregate_num, 1)
+        for start in range(0, len(plan.others), size):
+            actions.append(partial(self._by_optimizer, plan.others[start : start + size]))
         if plan.has_float16:
             actions.append(partial(self._unchecked.update, {(ctx, indices): plan}))
         return actions
-
-    def _unfused(self, plan: _Plan) -> list[Action]:
-        size = max(self.optimizer.aggregate_num, 1)
-        starts = range(0, len(plan.others), size)
-        return [partial(self._by_optimizer, plan.others[at : at + size]) for at in starts]
 
     def _master(self, index: Index, weight: NDArray) -> NDArray:
         if index not in self.masters:

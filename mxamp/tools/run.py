@@ -125,7 +125,7 @@ def switched_on(
 
 def _hear_last_steps() -> None:
     try:
-        late.results.hear_all()
+        late.results.read_all()
     except mx.MXNetError as error:  # as in plain MXNet, it does not replace the exit status
         _tell([f"the last step was not taken, since an operator failed: {error}"])
 

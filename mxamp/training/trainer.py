@@ -311,7 +311,7 @@ class _Target:
         gradients, updaters = self.gradients(), self._updaters()
         if len(updaters) != 1 or len(gradients.arrays) != 1 or self._override("_update"):
             return None
-        # The script reads its loss, and must not have to wait for the backward pass then.
+        # A reader of an array that the guard holds waits for the guard, so it is given copies.
         copies = [
             LossBatch([call("_copy", loss) for loss in losses], witness)
             for losses, witness in checks.batches

@@ -8,7 +8,6 @@ from training.late_cases import CALM
 def late_early(monkeypatch):
     monkeypatch.setattr(outcome, "CALM_STEPS", CALM)
     monkeypatch.setattr(late.Waits, "SHORT", 0)
-    monkeypatch.setattr(late.LateSteps, "MOST", 1)  # or timing would decide when a skip is heard
     monkeypatch.setenv("MXAMP_KERNELS", "native")
 
 

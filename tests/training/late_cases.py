@@ -56,15 +56,11 @@ def assert_same(found, expected, tolerance=2e-5):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance, equal_nan=False)
 
 
-def unheard():
-    return {verdict for steps in late.results.unheard for verdict in steps.verdicts}
-
-
 def steps_late(step, *args):
     """Calls a Trainer's `step` or a Module's `update` as an unedited script does."""
-    earlier = unheard()
+    earlier = set(late.results.unread)
     step(*args)
-    return not earlier.issuperset(unheard())
+    return not earlier.issuperset(late.results.unread)
 
 
 def calm_trainer(optimizer="sgd", adds=False, **settings):

@@ -7,7 +7,6 @@ import pickle
 import weakref
 
 import mxamp
-from mxamp.kernels import native_guard
 from mxamp.tools.run import switched_on
 from mxamp.training.step import late
 from mxamp.training.step.late import Waits
@@ -39,7 +38,7 @@ FAULTS = {7: "data", 8: "gradient", 11: "gradient", 14: "loss"}
 
 
 FUSED = ["sgd", "nag", "adam", "adagrad", "rmsprop", "lamb"]
-UNFUSED = ["signum", "dcasgd", "adamax", "nadam", "adadelta", "ftml", "ftrl", "lars"]
+UNFUSED = ["signum", "nadam", "lars"]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_the_weights_are_those_of_stock_mxnet_without_the_bad_batches(optimizer,
     mxamp.init("fastest", auto=True)
     found, trainer, lates = train(is_stock=False)
     assert_same(found, expected)
-    assert [step for step, x in enumerate(lates) if x] == [5, 6, 7, 11, 14]
+    assert [step for step, x in enumerate(lates) if x] == [5, 6, 7, 11, 14] * (optimizer in FUSED)
     reasons = {step: x.reason for step, x in enumerate(heard) if not x.applied}
     assert reasons == {7: "loss", 8: "gradient", 11: "gradient", 14: "loss"}
     assert heard[11].non_finite == tuple(x.name for x in trainer._params if x.shape == (3,))
@@ -101,7 +100,7 @@ def test_sums_of_gradients_end_as_in_stock_mxnet_without_the_bad_steps(
     mxamp.init("fastest", auto=True)
     found, lates = train(is_stock=False)
     assert_same(found, expected)
-    assert [step for step, x in enumerate(lates) if x] == [5, 6, 7, 11, 14]
+    assert [step for step, x in enumerate(lates) if x] == [5, 6, 7, 11, 14] * (optimizer in FUSED)
     reasons = {step: x.reason for step, x in enumerate(heard) if not x.applied}
     assert reasons == {7: "loss", 8: "gradient", 11: "gradient", 14: "loss"}
 
@@ -124,7 +123,7 @@ def test_the_loss_of_a_batch_that_was_dropped_from_a_sum(passes, reason, waits, 
     for each in passes:
         net.collect_params().zero_grad() if each == "zero" else backward(net, 9, each)
     assert steps_late(trainer.step, 4) != waits
-    late.results.hear_all()
+    late.results.read_all()
     assert heard[-1].reason == reason
 
 
@@ -176,26 +175,9 @@ def test_a_sparse_gradient_ends_as_in_stock_mxnet_without_the_bad_batches(optimi
     mxamp.init("fastest", auto=True)
     found, lates, name = train(is_stock=False)
     assert_same(found, expected)
-    assert all(lates[step] for step in factors)
+    assert not any(lates)
     skips = {step: x.non_finite for step, x in enumerate(heard) if not x.applied}
     assert skips == {7: (name,), 11: (name,)}
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "limit", "is_late"),
-    [("adam", 3 * 9 * 4, True), ("adam", 3 * 9 * 4 - 1, False), ("adagrad", 1000, False)],
-)
-def test_sparse_steps_that_wait(optimizer, limit, is_late, monkeypatch):
-    monkeypatch.setattr(native_guard, "MAX_KEPT_VALUES", limit)
-    mxamp.init("fastest", auto=True)
-    net = embedded()
-    trainer = gluon.Trainer(net.collect_params(), optimizer)
-    for step in range(8):
-        before = values_of(net)
-        embedded_backward(net, step, np.nan if step == 7 else None)
-        was_late = steps_late(trainer.step, 2)
-    assert was_late == is_late
-    assert_same(values_of(net), before, 0)
 
 
 def test_a_sparse_sum_is_zeroed_by_a_skip():
@@ -215,7 +197,7 @@ def test_a_sparse_sum_is_zeroed_by_a_skip():
     assert param.data().asnumpy().ravel().tolist() == [-8, 0]
 
 
-@pytest.mark.parametrize("optimizer", UNFUSED)
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
 def test_a_late_skip_leaves_no_trace_in_the_optimizers_attributes(optimizer):
     def numbers():
         return {k: v for k, v in vars(trainer.optimizer).items() if isinstance(v, (int, float))}
@@ -229,17 +211,7 @@ def test_a_late_skip_leaves_no_trace_in_the_optimizers_attributes(optimizer):
     assert numbers() == before
 
 
-def test_a_skip_spoils_no_state_that_the_optimizer_has_yet_to_make():
-    mxamp.init("fastest", auto=True)
-    net, trainer = calm_trainer("adamax")
-    trainer._updaters[0].states.clear()
-    for step, fault in enumerate(["data", None]):
-        backward(net, step, fault)
-        trainer.step(4)
-    assert all(np.isfinite(values).all() for values in values_of(net))
-
-
-@pytest.mark.parametrize(("optimizer", "adds"), [("sgd", False), ("signum", False), ("sgd", True)])
+@pytest.mark.parametrize(("optimizer", "adds"), [("sgd", False), ("adam", False), ("sgd", True)])
 def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass(optimizer, adds):
     mxamp.init("fastest", auto=True)
     (net, trainer), gate = calm_trainer(optimizer, adds), Gate()
@@ -254,10 +226,18 @@ def test_neither_the_step_nor_reading_the_loss_waits_for_the_backward_pass(optim
     assert gate.was_opened_in_time
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adadelta"])
-def test_a_model_that_is_saved_straight_after_a_skip_is_the_last_good_one(optimizer, tmp_path):
+def test_a_step_reads_the_verdict_of_the_one_before(heard):
     mxamp.init("fastest", auto=True)
-    net, trainer = calm_trainer(optimizer)
+    net, trainer = calm_trainer()
+    for step in range(6, 10):
+        backward(net, step)
+        assert steps_late(trainer.step, 4)
+        assert (len(heard), len(late.results.unread)) == (step, 1)
+
+
+def test_a_model_that_is_saved_straight_after_a_skip_is_the_last_good_one(tmp_path):
+    mxamp.init("fastest", auto=True)
+    net, trainer = calm_trainer()
     before = values_of(net)
     backward(net, 9, "data")
     assert steps_late(trainer.step, 4)
@@ -346,13 +326,12 @@ def test_the_summary_counts_the_last_step_of_a_model_that_is_gone(capsys):
     assert "7 steps, 1 skipped" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "signum"])
-def test_arrays_in_onednns_layouts_are_checked_and_updated(optimizer):
+def test_arrays_in_onednns_layouts_are_checked_and_updated():
     """Inference reorders a weight in place, and a view of a convolution's result is reordered."""
 
     def train():
         net, lates = network(hybridize=False)[0], []
-        trainer = gluon.Trainer(net.collect_params(), optimizer, {"momentum": 0.9})
+        trainer = gluon.Trainer(net.collect_params(), "sgd", {"momentum": 0.9})
         for step in range(12):
             with autograd.record():
                 loss = net(batch(step)).reshape(-1)
@@ -371,30 +350,14 @@ def test_arrays_in_onednns_layouts_are_checked_and_updated(optimizer):
     assert_same(found, expected)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "signum"])
-def test_an_operator_that_fails_is_reported_and_costs_only_its_step(optimizer, heard):
-    mxamp.init("fastest", auto=True)
-    net, trainer = calm_trainer(optimizer)
-    before = values_of(net)
-    with autograd.record():
-        loss = nd.Custom(net(batch(9)), op_type="failing_backward")
-    loss.backward()
-    assert steps_late(trainer.step, 4)
-    with pytest.raises(mx.MXNetError, match="scale parameter"):
-        trainer.optimizer  # noqa: B018 (reading it waits)
-    assert (trainer.optimizer.num_update, trainer.loss_scaler.steps, len(heard)) == (6, 6, 6)
-    assert_same(values_of(net), before, 0)
-
-
 @pytest.mark.parametrize("fault", [None, "gradient"])
 @pytest.mark.parametrize("stride", [23, slow_unless(False, 1)])
-@pytest.mark.parametrize("optimizer", ["adam", "signum"])
-def test_an_exception_at_any_line_of_a_step_that_follows_a_late_one(optimizer, fault, stride):
+def test_an_exception_at_any_line_of_a_step_that_follows_a_late_one(fault, stride):
     def ending(line):
-        net, trainer = calm_trainer(optimizer)
+        net, trainer = calm_trainer("adam")
         backward(net, 6, fault)
         trainer.step(4)
-        backward(net, 7, "gradient" if optimizer == "signum" and not fault else None)
+        backward(net, 7, None if fault else "gradient")
         if was_stopped := interrupted(lambda: steps_late(trainer.step, 4), line):
             trainer.step(4)
         counts = trainer.loss_scaler.state_dict(), trainer.optimizer.num_update
@@ -486,8 +449,8 @@ def test_a_module_ends_as_stock_mxnet_does_without_the_bad_batch(has_buckets, op
     mxamp.init("fastest", auto=True)
     found, lates = train(is_stock=False)
     assert_same(found, expected)
-    late.results.hear_all()
-    assert [(lates[x], heard[x].applied) for x in (7, 11)] == [(True, False)] * 2
+    late.results.read_all()
+    assert [(lates[x], heard[x].applied) for x in (7, 11)] == [(optimizer in FUSED, False)] * 2
 
 
 def calm_module(kind=mx.mod.Module):
@@ -576,18 +539,18 @@ REASONS_TO_WAIT = {
 }
 
 
-class OwnOptimizer(mx.optimizer.Signum):
+class OwnOptimizer(mx.optimizer.SGD):
     """What else its update might do is unknown."""
 
 
-@pytest.mark.parametrize("reason", [*REASONS_TO_WAIT, "own optimizer", "noise", "portable"])
+@pytest.mark.parametrize("reason", [*REASONS_TO_WAIT, "own optimizer", "not fused", "portable"])
 def test_a_step_waits_if_anything_needs_its_verdict_or_cannot_do_without(
     reason, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MXAMP_KERNELS", "portable" if reason == "portable" else "native")
     mxamp.init("fastest", auto=True)
     net = network()
-    optimizer = {"own optimizer": OwnOptimizer(), "noise": "sgld"}.get(reason, "sgd")
+    optimizer = {"own optimizer": OwnOptimizer(), "not fused": "signum"}.get(reason, "sgd")
     trainer = gluon.Trainer(net.collect_params(), optimizer)
     kept = REASONS_TO_WAIT.get(reason, lambda *_: None)(net, trainer, tmp_path)
     for step in range(8):

@@ -15,12 +15,11 @@ enum Role {
   kSum,        // a gradient that accumulates, which a skip also zeroes
   kLoss,       // must be finite
   kWitness,    // if it is all zeros, the losses before it are of batches that the script dropped
-  kStatistic,  // after a skip, its group is put back if any of that is not finite
-  kKept,       // a skip saves it, so that `mxamp_undo` can put it back
+  kStatistic,  // after a skip, its whole group is restored if a value in the group is not finite
 };
 const uint8_t kNeverRan = 2;
 
-// A float32 array of the last two roles has a copy in `store`. An offset of 0 begins a group.
+// A statistic is float32, and has a backup at `offset` in `store`. An offset of 0 begins a group.
 struct GuardEntry { int64_t role, array, dtype, size, store, offset; };
 using Entries = std::vector<GuardEntry>;
 
@@ -63,7 +62,7 @@ class HeldArrays {
 
 bool any(const uint8_t* flags, size_t n) { return std::count(flags, flags + n, 1); }
 
-// One that cannot be read counts as not finite.
+// If an array cannot be located, all are reported as not finite.
 void scan(const Entries& entries, uint8_t* non_finite, double* sum_of_squares = nullptr) {
   std::vector<ScanEntry> rows;
   for (const GuardEntry& e : entries) rows.push_back({e.array, e.dtype, e.size});
@@ -87,12 +86,11 @@ bool is_all_zeros(const GuardEntry& e) {
   return !is_unread && squares == 0;
 }
 
-void copy_values(const Entries& entries, bool into_store) {
+void restore(const Entries& entries) {
   for (const GuardEntry& e : entries) {
     float *array, *store;
     if (e.size == 0 || !locate(e.array, &array) || !locate(e.store, &store)) continue;
-    store += e.offset;
-    std::copy_n(into_store ? array : store, e.size, into_store ? store : array);
+    std::copy_n(store + e.offset, e.size, array);
   }
 }
 
@@ -100,7 +98,7 @@ struct GuardedUpdate {
   HeldArrays arrays;
   std::vector<UpdateEntry> entries;
   std::vector<int64_t> states;
-  Entries gradients, losses, kept;  // `losses` has the witnesses among them
+  Entries gradients, losses;  // `losses` has the witnesses among them
   std::vector<Entries> statistics;
   int64_t overflowed;
   uint8_t* non_finite;
@@ -109,7 +107,7 @@ struct GuardedUpdate {
   void add(const GuardEntry& e) {
     if (e.role == kStatistic && e.offset == 0) statistics.emplace_back();
     if (e.role == kStatistic) return statistics.back().push_back(e);
-    (e.role == kKept ? kept : e.role <= kSum ? gradients : losses).push_back(e);
+    (e.role <= kSum ? gradients : losses).push_back(e);
   }
 
   void run() {
@@ -118,7 +116,6 @@ struct GuardedUpdate {
     scan(gradients, non_finite);
     non_finite[n] = has_bad_loss(/*dropped_ones_count=*/any(non_finite, n));
     if (any(non_finite, n + 1)) return skip();
-    if (update.rule == nullptr) return;
     if (update.locate_arrays(entries.data(), states.data(), entries.size(), overflowed) == kOk) {
       update.run();
     } else {
@@ -142,72 +139,39 @@ struct GuardedUpdate {
       memset(sum, 0, e.size * item_size(e.dtype));
     }
     for (const Entries& group : statistics) {
-      if (!all_finite(group)) copy_values(group, /*into_store=*/false);
+      if (!all_finite(group)) restore(group);
     }
-    copy_values(kept, /*into_store=*/true);
   }
 };
-
-struct Undo {
-  HeldArrays arrays;
-  Entries kept;
-  const uint8_t* non_finite;
-  size_t n_flags;
-
-  void run() {
-    if (!any(non_finite, n_flags)) return;
-    arrays.use_plain_layout();
-    copy_values(kept, /*into_store=*/false);
-  }
-};
-
-template <typename Job>
-int push(std::unique_ptr<Job> job, const char* name) {
-  if (job->arrays.has_failed()) return kMxnetError;
-  Access access = job->arrays.access();
-  return access.push(run_job<Job>, job.release(), release_job<Job>, name) ? kOk : kMxnetError;
-}
 
 }  // namespace
 
-// Queues a check, and an update of dense tensors that takes place only if the check passes. With a
-// null `name` there is only the check. The array `non_finite`, whose bytes are `flags`, gets one
-// for each gradient and one for the losses. If an earlier operation fails, so that this one never
-// runs, they are all left at kNeverRan.
+// Queues a check, and an update of dense tensors that takes place only if the check passes. The
+// array `non_finite`, whose bytes are `flags`, gets one flag for each gradient and one for the
+// losses. If an earlier operator fails, the engine leaves this out, and the flags stay kNeverRan.
 MXAMP_EXPORT int mxamp_guarded_update(const GuardEntry* guarded, int64_t n_guarded,
                                       Handle non_finite, uint8_t* flags, const char* name,
                                       const UpdateEntry* entries, const int64_t* states,
                                       const float* hyperparameters, int64_t n, Handle overflowed) {
   auto job = std::make_unique<GuardedUpdate>();
   HeldArrays& held = job->arrays;
-  if (name != nullptr) {
-    const RuleLoops* rule = job->update.rule = loops().find_rule(name);
-    if (rule == nullptr) return kUnknownRule;
-    job->update.partition.leave_spare_cores_alone();
-    job->update.hyperparameters.assign(hyperparameters,
-                                       hyperparameters + n * rule->n_hyperparameters);
-    job->overflowed = held.hold(address(overflowed));
-    for (const UpdateEntry* e = entries; e != entries + n; ++e) {
-      job->entries.push_back(
-          {held.hold(e->grad), 0, held.hold(e->weight), held.hold(e->master), e->dtype, e->size});
-    }
-    for (int64_t s = 0; s < n * rule->n_states; ++s) job->states.push_back(held.hold(states[s]));
+  const RuleLoops* rule = job->update.rule = loops().find_rule(name);
+  if (rule == nullptr) return kUnknownRule;
+  job->update.partition.leave_spare_cores_alone();
+  job->update.hyperparameters.assign(hyperparameters,
+                                     hyperparameters + n * rule->n_hyperparameters);
+  job->overflowed = held.hold(address(overflowed));
+  for (const UpdateEntry* e = entries; e != entries + n; ++e) {
+    job->entries.push_back(
+        {held.hold(e->grad), 0, held.hold(e->weight), held.hold(e->master), e->dtype, e->size});
   }
+  for (int64_t s = 0; s < n * rule->n_states; ++s) job->states.push_back(held.hold(states[s]));
   for (const GuardEntry* e = guarded; e != guarded + n_guarded; ++e) job->add(held.hold(*e));
   held.hold(address(non_finite));
-  if (mxnet.wait_to_read(non_finite)) return kMxnetError;
+  if (held.has_failed() || mxnet.wait_to_read(non_finite)) return kMxnetError;
   std::fill_n(job->non_finite = flags, job->gradients.size() + 1, kNeverRan);
-  return push(std::move(job), "mxamp_guarded_update");
-}
-
-// Queues putting back what the last guarded update kept, if it was skipped.
-MXAMP_EXPORT int mxamp_undo(const GuardEntry* kept, int64_t n_kept, Handle non_finite,
-                            const uint8_t* flags, int64_t n_flags) {
-  auto job = std::make_unique<Undo>();
-  for (const GuardEntry* e = kept; e != kept + n_kept; ++e) {
-    job->kept.push_back(job->arrays.hold(*e));
-  }
-  job->arrays.hold(address(non_finite));
-  job->non_finite = flags, job->n_flags = n_flags;
-  return push(std::move(job), "mxamp_undo");
+  Access access = held.access();
+  const bool pushed = access.push(run_job<GuardedUpdate>, job.release(),
+                                  release_job<GuardedUpdate>, "mxamp_guarded_update");
+  return pushed ? kOk : kMxnetError;
 }

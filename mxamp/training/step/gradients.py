@@ -136,6 +136,16 @@ class Gradients:
         fresh = self.fresh()
         return fresh[0] if len(fresh) == 1 else numpy.asarray(fresh.any(axis=0))
 
+    def refuse_stale(self) -> None:
+        if not (fresh := self.fresh()).all():
+            device, position = numpy.argwhere(~fresh)[0]
+            raise UserWarning(
+                f"Gradient of Parameter `{self.names[position]}` on context "
+                f"{self.weights[device][position].context} has not been updated by backward since "
+                "the last step. If the model leaves it out on purpose, call step() with "
+                "ignore_stale_grad=True."
+            )
+
     def holds_sums(self) -> bool:
         """Whether any accumulating gradient is not zero. It waits."""
         return bool(self.has_sums and self.sum_of_squares(self.accumulating))

@@ -23,8 +23,8 @@ class StepResult(NamedTuple):
     Attributes:
         applied: Whether the weights were updated.
         loss_scale: The scale that this step used; 1 if its gradients were not scaled.
-        reason: Why it was skipped: "gradient", or "loss" if the loss itself was not finite, which
-            leaves the scale alone. None if it was applied.
+        reason: Why it was skipped: "gradient"; "loss" if the loss itself was not finite; or "error"
+            if an operator failed. Only the first lowers the scale. None if it was applied.
         non_finite: The parameters whose gradients were not finite.
 
     Example:
@@ -72,17 +72,18 @@ class RecentSkips:
             )
 
 
-def verdict(scale: float, loss_is_bad: bool, non_finite: tuple[str, ...]) -> StepResult:
-    reason = "loss" if loss_is_bad else "gradient" if non_finite else None
+def verdict(scale: float, cause: str | None, non_finite: tuple[str, ...]) -> StepResult:
+    """`cause` is "loss" or "error", if either skips the step whatever the gradients are."""
+    reason = cause or ("gradient" if non_finite else None)
     return StepResult(reason is None, scale, reason, non_finite)
 
 
 def counting(scaler: LossScaler, result: StepResult, was_scaled: bool, retry: bool) -> Action:
-    """The action that tells the scaler."""
+    """The action that counts the step in the scaler, which may change its scale."""
     if result.applied:
         return scaler.advancing(Outcome.CLEAN if was_scaled else Outcome.APPLIED)
     _log.info("step %d skipped: %s", scaler.steps + 1, skip_cause(result))
-    # If the scale has come down since this step took it, that overflow is already answered.
+    # A shared scaler may have been lowered since this step's pass, and must not be lowered twice.
     if result.reason == "gradient" and was_scaled and scaler.loss_scale >= result.loss_scale:
         return scaler.advancing(Outcome.RETRY if retry else Outcome.OVERFLOW)
     return scaler.advancing(Outcome.SKIPPED)
@@ -94,7 +95,9 @@ def has_diverged(scaler: LossScaler, result: StepResult) -> bool:
 
 
 def divergence(scaler: LossScaler, result: StepResult) -> DivergenceError:
-    if result.reason == "loss":
+    if result.reason == "error":
+        advice = "The script has caught that operator's error, and gone on."
+    elif result.reason == "loss":
         advice = (
             "No loss scale can help. Check the data for NaNs, or lower the learning rate. In "
             "float16, keep the layer whose output overflows in float32, or use bfloat16."
@@ -118,6 +121,8 @@ def divergence(scaler: LossScaler, result: StepResult) -> DivergenceError:
 
 
 def skip_cause(result: StepResult) -> str:
+    if result.reason == "error":
+        return "an operator failed"
     names = ", ".join(result.non_finite[:8])
     if len(result.non_finite) > 8:
         names += f" and {len(result.non_finite) - 8} more"

@@ -12,7 +12,7 @@ from mxamp.training.step.step_state import Losses, StepGroup
 
 
 class OutsideScale(NamedTuple):
-    """The scale of passes whose gradients are true again, or that the caller divides by."""
+    """A loss scale that the step need not divide by, since the switch or the caller does that."""
 
     scale: float
     is_beyond_help: bool  # a pass overflowed at every scale, so the scaler need not back off
@@ -23,7 +23,7 @@ class Passes:
     """What the backward passes of one step have done."""
 
     group: StepGroup | None = None
-    inherited: StepGroup | None = None  # the group of the latest pass, if that is another one
+    inherited: StepGroup | None = None  # the latest pass's group, if this Stepper is not in it
     written: set[Gradient] = field(default_factory=set)
     losses: Losses = field(default_factory=Losses)
     outside: OutsideScale | None = None
@@ -44,7 +44,7 @@ class Inspection(NamedTuple):
     """What the check found in one Stepper's gradients."""
 
     active: Mask  # the parameters that this step updates
-    loss_is_bad: bool
+    cause: str | None  # "loss" or "error", if either skips the step whatever the gradients are
     non_finite: list[str]
 
 
@@ -88,9 +88,10 @@ class Checked(NamedTuple):
 class Updating(NamedTuple):
     """The verdict is being carried out. After a skip there is only the step to finish."""
 
-    checked: Checked
+    passes: Passes
+    seal: Seal | None
     group: StepGroup
-    result: StepResult | None  # None for a step that does not wait for it
+    result: StepResult | None  # None for a late step
     agenda: Agenda
     saturated: list[str]  # float16 weights that the update overflowed
 
@@ -99,15 +100,11 @@ Stage = Union[Idle, Accumulating, Settled, Sealed, Checked, Updating]
 
 
 def passes_of(stage: Stage) -> Passes | None:
-    if isinstance(stage, Idle):
-        return None
-    return stage.checked.passes if isinstance(stage, Updating) else stage.passes
+    return None if isinstance(stage, Idle) else stage.passes
 
 
 def seal_of(stage: Stage) -> Seal | None:
-    if isinstance(stage, Updating):
-        return stage.checked.seal
-    return stage.seal if isinstance(stage, (Sealed, Checked)) else None
+    return stage.seal if isinstance(stage, (Sealed, Checked, Updating)) else None
 
 
 def stored_scale(stage: Settled | Sealed | Checked) -> float:

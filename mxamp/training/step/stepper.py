@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
-from typing import Callable, Protocol
+from typing import Callable
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import FASTEST, LOW, dtype_of
@@ -26,12 +26,11 @@ from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.errors import AmpError
 from mxamp.kernels.interface import StepChecks
-from mxamp.optim.updater import GuardedUpdate
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
 from mxamp.training.step.carried import follower
-from mxamp.training.step.gradients import Gradient, Gradients, Mask
-from mxamp.training.step.late import LateSteps, Waits, results
+from mxamp.training.step.gradients import Gradient, Gradients
+from mxamp.training.step.late import LateStep, Waits, results
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import (
     Accumulating,
@@ -52,6 +51,7 @@ from mxamp.training.step.stages import (
 )
 from mxamp.training.step.statistics import Saved, Snapshot, models
 from mxamp.training.step.step_state import Losses, StepGroup
+from mxamp.training.step.target import Target, inspection
 
 import numpy
 
@@ -63,43 +63,12 @@ Observer = Callable[["Stepper", StepResult], None]  # called after each step
 @dataclass
 class _AllSteppers:
     observers: list[Observer] = field(default_factory=list)
-    # The last to have stepped. A skipped batch may have spoilt their statistics too, as a
-    # generator's batch passes through the critic of a GAN.
+    # Those that stepped most recently. One Stepper's bad batch may spoil the running statistics of
+    # another, as when a GAN's generator is trained through its critic.
     recent: deque[weakref.ref[Stepper]] = field(default_factory=partial(deque, maxlen=16))
 
 
 all_steppers = runtime.process_state(_AllSteppers)
-
-
-class Target(Protocol):
-    """What is being trained."""
-
-    def gradients(self, reread: bool = False) -> Gradients:
-        """`reread` says that the arrays may have been given new names in MXNet's record."""
-
-    def weight_dtypes(self) -> list[str]:
-        """Of all parameters, initialised or not."""
-
-    def callers_scale(self) -> float | None:
-        """The scale that the caller has put into both the loss and `rescale_grad`, if any."""
-
-    def sums_gradients(self) -> bool:
-        """Whether there are several devices or workers, or a subclass has a sum of its own."""
-
-    def reduction(self) -> list[Action]:
-        """That sum."""
-
-    def any_worker(self, flags: numpy.ndarray) -> numpy.ndarray | None:
-        """Each flag, raised if any worker raised it; None without other workers."""
-
-    def update(self, active: Mask, factor: float, ignore_stale: bool) -> list[Action]:
-        """Apply the optimizer to the `active` gradients times `factor`."""
-
-    def guarded_update(self, checks: StepChecks) -> GuardedUpdate | None:
-        """An update of all the weights that checks their true gradients itself, if there is one."""
-
-    def overflowed_weights(self) -> Sequence[int]:
-        """The positions of the float16 parameters that the update left not finite."""
 
 
 class Stepper:
@@ -108,13 +77,13 @@ class Stepper:
         self.has_warned_of_underflow = False
         self.observers: list[Observer] = []
         self.is_implicit = False  # nobody called `init_trainer` for it
-        self.is_result_dropped = False  # by whoever asked for the step under way
+        self.is_result_dropped = False  # the caller of the present step ignores its result
         self.repaired: list[str] = []  # the layers that `run_step` has moved to float32
         self.skips = outcome.RecentSkips()
         # Each change is one assignment, so an exception leaves either the old stage or the new one.
         self.stage: Stage = Idle([])
         self._target, self._saved = target, Saved()
-        self._late: LateSteps | None = None  # the latest that did not wait for their checks
+        self._late: LateStep | None = None  # the last step, until its verdict has been read
         self._must_keep_up, self._waits = False, Waits()
 
     @property
@@ -127,7 +96,7 @@ class Stepper:
 
     @property
     def has_undelivered_result(self) -> bool:
-        """The last step was done, but an exception kept its caller from hearing so."""
+        """The last step was done, but an exception kept its result from reaching the caller."""
         return isinstance(self.stage, Idle) and bool(self.stage.undelivered)
 
     @property
@@ -139,11 +108,9 @@ class Stepper:
         return any(each.scale != 1 or dtype_of(each.array) in LOW for each in sums)
 
     def catch_up(self) -> None:
-        """Bring the counts of the scaler and the optimizer up to date. It may wait."""
+        """Wait for a late step, so that the counts of the scaler and the optimizer are right."""
         if self._late is not None:
-            if isinstance(self.stage, Updating):  # it builds on the counts of those before it
-                self._run(self.stage.agenda)
-            self._late.hear()
+            self._late.read()
             self._late = None
 
     def keep_up(self) -> None:
@@ -227,9 +194,9 @@ class Stepper:
             passes.inherited = group
 
     def note_plain_pass(self, losses: list[NDArray] | None) -> None:
-        """The step's first pass is about to overwrite every gradient, with no scale.
+        """A short `note_pass` for a step's first pass, if it overwrites every gradient unscaled.
 
-        Under the switch it comes with its `losses`.
+        `losses` is None unless the switch is on.
         """
         gradients = self.gradients()
         if gradients.statistics.arrays:
@@ -291,14 +258,10 @@ class Stepper:
     def step(self, ignore_stale: bool = False) -> None:
         """Check, and then update or skip; or finish doing so. `take_result` comes next."""
         if not isinstance(stage := self.stage, Updating):
-            if not (self._late and self._late.has_room):
-                self.catch_up()
-            passes = stage.passes if isinstance(stage, Accumulating) else None
-            plain = passes if passes and self._is_plain(passes) else None
-            updating = (plain and self._updating_late(plain)) or self._decided(plain, ignore_stale)
-            if updating is None:
+            self.catch_up()
+            if (settled := self._settled()) is None:
                 return
-            stage = self.stage = updating
+            stage = self.stage = self._updating(settled, ignore_stale)
         self._run(stage.agenda)
         if stage.result is not None:
             self._report(stage, stage.result)
@@ -312,7 +275,7 @@ class Stepper:
         return flag if agreed is None else bool(agreed[0])
 
     def inspect(self) -> Inspection:
-        """The member of a group that steps first asks this of the others, to decide for all."""
+        """Check the gradients for another Stepper of the group, which decides for all members."""
         stage = self._settled()
         assert stage is not None
         return self._checked(stage).inspection
@@ -332,13 +295,13 @@ class Stepper:
                 agenda.run()
 
     def _passes(self) -> Passes:
-        """Those of the step under way, which this begins if there is none."""
+        """The record of the present step's backward passes. It begins a step if none is open."""
         if (passes := passes_of(self.stage)) is None:
             self.stage = Accumulating(passes := Passes())
         return passes
 
     def _settled(self) -> Settled | Sealed | Checked | None:
-        """Bring the gradients to one scale. None if the step is past using them."""
+        """Bring the gradients to one scale. None if the step has used them already."""
         stage = self.stage
         if isinstance(stage, (Checked, Updating)):
             return stage if isinstance(stage, Checked) else None
@@ -428,94 +391,56 @@ class Stepper:
         if isinstance(stage, Checked):
             return stage
         stage = self._reduced(stage, "step()")
-        inspection = self._inspection(stage.passes, seal := seal_of(stage))
-        self.stage = checked = Checked(stage.passes, stage.scale, seal, inspection)
-        return checked
-
-    def _is_plain(self, passes: Passes) -> bool:
-        """The commonest step under the switch, which small models need to be cheap.
-
-        Every gradient has been written, is true, and has nothing to be summed with.
-        """
-        if passes.group or passes.inherited or self._target.sums_gradients():
-            return False
-        gradients = self.gradients()
-        return (
-            all(x.is_current and x.scale == 1 and x.finite_flag is None for x in gradients.all)
-            and False not in gradients.fresh().ravel().tolist()
-        )
-
-    def _checked_if_finite(self, plain: Passes) -> Checked | None:
-        gradients, started = self.gradients(), time.perf_counter()
-        if self.scaler.enabled and not gradients.all_finite(gradients.every, plain.losses.all()):
-            return None
+        seal, started = seal_of(stage), time.perf_counter()
+        found = inspection(self._target, stage.passes, seal, self.scaler.enabled)
         self._waits.note(time.perf_counter() - started)
-        self.stage = checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
+        self.stage = checked = Checked(stage.passes, stage.scale, seal, found)
         return checked
 
-    def _decided(self, plain: Passes | None, ignore_stale: bool) -> Updating | None:
-        self.catch_up()
-        finite = plain and self._checked_if_finite(plain)
-        if (settled := finite or self._settled()) is None:
-            return None
-        group = settled.passes.group or self._implied_group(settled)
-        if not (ignore_stale or finite) and (group.result is None or group.result.applied):
-            _refuse_stale(self.gradients())
-        checked = self._checked(settled)
-        result = group.result or self._decide(group, checked)
-        self._run(group.agenda)
-        return self._updating(checked, group, result, ignore_stale)
+    def _updating(self, stage: Settled | Sealed | Checked, ignore_stale: bool) -> Updating:
+        """Plan the update. Python checks the gradients first, unless the update can do that."""
+        group = stage.passes.group or self._implied_group(stage)
+        if not ignore_stale and (group.result is None or group.result.applied):
+            self.gradients().refuse_stale()
+        result, saturated = None, list[str]()
+        actions = self._late_update() if self._may_be_late(stage, group) else []
+        if not actions:
+            stage = self._checked(stage)
+            result = group.result or self._decide(group, stage)
+            self._run(group.agenda)
+            if result.applied:
+                active, factor = stage.inspection.active, gradient_factor(stage)
+                update = partial(self._target.update, active, factor, ignore_stale)
+                actions = [update, partial(self._saturate, saturated)]
+        agenda = Agenda([*actions, partial(self._finish, stage.passes, result)])
+        return Updating(stage.passes, seal_of(stage), group, result, agenda, saturated)
 
-    def _may_be_late(self, plain: Passes) -> bool:
-        """Nothing but the next step may depend on a late step's verdict."""
+    def _may_be_late(self, stage: Stage, group: StepGroup) -> bool:
+        """Only if waiting is costly, and nothing before the next step depends on the verdict."""
+        if not (self._waits.are_long and self.skips.is_calm and isinstance(stage, Settled)):
+            return False
         policy = scope.process.policy
         is_unedited = self.is_implicit and policy is not None and policy.dtype == FASTEST
         is_watched = self._must_keep_up or self.observers or all_steppers.observers
-        is_unscaled = plain.outside == _TRUE and not self.scaler.dynamic
-        is_unread = self.is_result_dropped and not is_watched
-        return is_unedited and is_unscaled and self.skips.is_calm and is_unread
+        is_unscaled = group.is_outside and stage.passes.outside == _TRUE and not self.scaler.dynamic
+        is_whole = not self._target.sums_gradients() and bool(self.gradients().fresh().all())
+        return (
+            is_unedited and is_unscaled and is_whole and self.is_result_dropped and not is_watched
+        )
 
-    def _updating_late(self, plain: Passes) -> Updating | None:
-        """A step that leaves its check to MXNet's engine; see late.py."""
-        if not (self._waits.are_long and self._may_be_late(plain)):
-            return None
-        gradients = self.gradients()
+    def _late_update(self) -> list[Action]:
+        """The actions of a late step (see late.py). There are none if the update is not fused."""
+        gradients, batches = self.gradients(), self._passes().losses.batches
         saved = [*models.latest_first(), *(x.saved_statistics() for x in _with_recent([self]))]
         backups = [each for x in saved for each in x.before_batch.backups(x.statistics)]
-        late = self._late or LateSteps(gradients.names, self.scaler, self.skips)
-        accumulating = gradients.accumulating.tolist()
-        checks = StepChecks(plain.losses.batches, backups, accumulating, len(late.verdicts))
+        checks = StepChecks(batches, backups, gradients.accumulating.tolist())
         with unrecorded():
             update = self._target.guarded_update(checks)
-        if update is None or not late.takes(update.verdict):
-            return None
+        if update is None:
+            return []
         self._waits.note_late_step()
-        remember = partial(setattr, self, "_late", late)
-        finish = partial(self._finish, plain, None)
-        agenda = Agenda([*update.actions, remember, *late.adding(update.verdict), finish])
-        checked = Checked(plain, 1.0, None, Inspection(gradients.every, False, []))
-        return Updating(checked, StepGroup(1.0, None), None, agenda, [])
-
-    def _inspection(self, passes: Passes, seal: Seal | None) -> Inspection:
-        gradients, is_checked = self.gradients(), self.scaler.enabled
-        active, overflowed = gradients.active(), seal.overflowed if seal else ()
-        bad = numpy.array([name in overflowed for name in gradients.names], bool)
-        if passes.outside is not None and is_checked:
-            bad |= gradients.flagged() & active
-        if not passes.written and passes.group is not None:
-            passes.losses.add(passes.group.last_losses, [])
-        loss_is_bad, losses = False, passes.losses.all()
-        if self._target.any_worker(active[:0]) is not None:
-            # Summed gradients are the same everywhere, but each worker has its own loss and its
-            # own used parameters. All must decide alike, so they share those.
-            loss_is_bad = is_checked and bool(passes.losses.non_finite(zeroed_too=False))
-            flags = self._target.any_worker(numpy.concatenate([active, bad, [loss_is_bad]]))
-            assert flags is not None
-            (active, bad), loss_is_bad, losses = numpy.split(flags[:-1], 2), bool(flags[-1]), []
-        if is_checked and not gradients.all_finite(active, losses):
-            bad = bad | gradients.non_finite(active)
-            loss_is_bad = loss_is_bad or bool(losses and passes.losses.non_finite(bad.any()))
-        return Inspection(active, loss_is_bad, list(compress(gradients.names, bad.tolist())))
+        late = LateStep(update, gradients.names, self.scaler, self.skips)
+        return [*update.actions, late.register, partial(setattr, self, "_late", late)]
 
     def _decide(self, group: StepGroup, own: Checked) -> StepResult:
         joined = (each for ref in group.members if (each := ref()) and each.group is group)
@@ -523,31 +448,21 @@ class Stepper:
         inspections = [own.inspection if x is self else x.inspect() for x in members]
         names = tuple(name for each in inspections for name in each.non_finite)
         scale = group.scale if group.is_outside else own.scale
-        result = outcome.verdict(scale, any(each.loss_is_bad for each in inspections), names)
+        cause = next((each.cause for each in inspections if each.cause), None)
+        result = outcome.verdict(scale, cause, names)
         actions: list[Action] = []
         if not result.applied:
             actions += [*(member.discard for member in members), models.restore_if_spoilt]
             actions += [each.restore_statistics for each in _with_recent(members)]
         scaler, outside = group.scaler, own.passes.outside
-        # The Trainer that a scale was inherited from counts the step itself. Its scaler only needs
-        # to hear of an overflow that it has missed.
+        # An inherited scaler belongs to another Trainer, which counts the step. It is told only of
+        # an overflow that the other Trainer has not had.
         if scaler and not (group.is_inherited and (result.applied or scaler.consecutive_skips)):
             is_beyond_help = outside is not None and outside.is_beyond_help
             is_scaled = group.is_scaled and scale == group.scale and not is_beyond_help
             actions.append(outcome.counting(scaler, result, is_scaled, group.is_retried))
         group.result, group.agenda, group.last_losses = result, Agenda(actions), []
         return result
-
-    def _updating(
-        self, checked: Checked, group: StepGroup, result: StepResult, ignore_stale: bool
-    ) -> Updating:
-        saturated: list[str] = []
-        actions: list[Action] = [partial(self._finish, checked.passes, result)]
-        if result.applied:
-            active, factor = checked.inspection.active, gradient_factor(checked)
-            update = partial(self._target.update, active, factor, ignore_stale)
-            actions = [update, partial(self._saturate, saturated), *actions]
-        return Updating(checked, group, result, Agenda(actions), saturated)
 
     def _saturate(self, saturated: list[str]) -> None:
         """Infinite weights would make every later step fail, so they stop at the largest value."""
@@ -602,7 +517,7 @@ def open_group(steppers: Sequence[Stepper], caller: str) -> StepGroup:
 
 
 def statistics_in_use(steppers: Iterable[Stepper]) -> list[Saved]:
-    """Those that a backward pass of this step may write."""
+    """The running statistics that a backward pass of this step may write."""
     own = (each.saved_statistics() for each in steppers)
     return [*models.in_this_step(), *(each for each in own if not models.cover(each.statistics))]
 
@@ -627,15 +542,3 @@ def _set_scale(gradients: list[Gradient], scale: float) -> None:
 def _note_summed(gradients: list[Gradient], scale: float) -> None:
     for each in gradients:
         each.scale, each.is_summed = scale, True
-
-
-def _refuse_stale(gradients: Gradients) -> None:
-    fresh = gradients.fresh()
-    if not fresh.all():
-        device, position = numpy.argwhere(~fresh)[0]
-        raise UserWarning(
-            f"Gradient of Parameter `{gradients.names[position]}` on context "
-            f"{gradients.weights[device][position].context} has not been updated by backward since "
-            "the last step. If the model leaves it out on purpose, call step() with "
-            "ignore_stale_grad=True."
-        )
