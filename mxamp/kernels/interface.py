@@ -120,6 +120,13 @@ class Kernels(ABC):
     def operators(self) -> Operators:
         return Operators.none("the native library was not built, or MXAMP_KERNELS turns it off")
 
+    def has_failed(self, handles: Sequence[int]) -> bool | None:
+        """Whether an operator that these arrays depend on has failed; None if it cannot be known.
+
+        It waits for them, but neither raises nor clears the error.
+        """
+        return None
+
     def checksums(self, arrays: Sequence[NDArray]) -> list[int] | None:
         """A number for the contents of each dense array, if that can be had quickly. Waits.
 

@@ -23,6 +23,7 @@ from mxamp._mxnet.arrays import (
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
 from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
+from mxamp._mxnet.patches.waits import wait_for
 from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
 from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
@@ -89,6 +90,10 @@ class NativeKernels(Kernels):
         self._register_operators()
         return connect(self.library)
 
+    def has_failed(self, handles: Sequence[int]) -> bool:
+        table = struct.pack(f"{len(handles)}P", *handles)
+        return bool(handles and self.library.mxamp_has_failed(table, ctypes.c_int64(len(handles))))
+
     def checksums(self, arrays: Sequence[NDArray]) -> list[int]:
         self._register_operators()
         sizes = [value_count(x) * numpy.dtype(x.dtype).itemsize for x in arrays]
@@ -109,7 +114,7 @@ class _Scan(Scan):
         self._library = library
         self._arrays = list(arrays)
         self._token = empty((1,), mx.cpu())
-        self._table = _scan_table(arrays)
+        self._table, self._handles = _scan_table(arrays), [x.handle.value for x in arrays]
         self._sparse = [i for i, array in enumerate(arrays) if is_sparse(array)]
 
     def all_finite(self, extra: Sequence[NDArray] = ()) -> bool:
@@ -134,8 +139,9 @@ class _Scan(Scan):
         for i, array in values.items():
             table[i] = _scan_table([array])[0]
         flags, count = ctypes.create_string_buffer(len(table)), ctypes.c_int64(len(table))
-        status = self._library.mxamp_scan(b"".join(table), count, self._token.handle, flags, total)
-        mx.base.check_call(status)
+        arguments = b"".join(table), count, self._token.handle, flags, total
+        handles = [*self._handles, *(array.handle.value for array in extra)]
+        wait_for(handles, partial(self._library.mxamp_scan, *arguments))
         return flags.raw
 
 

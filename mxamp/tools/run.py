@@ -119,15 +119,15 @@ def switched_on(
             stack.callback(late.results.listeners.remove, tally)
             stack.callback(_print_summary, scope_dtype(dtype), results, latest, usage, report)
             stack.callback(advise, SkipAdvice(stack))
-            stack.callback(_hear_last_steps)
+            stack.push(_finish_run)
         yield
 
 
-def _hear_last_steps() -> None:
-    try:
-        late.results.read_all()
-    except mx.MXNetError as error:  # as in plain MXNet, it does not replace the exit status
-        _tell([f"the last step was not taken, since an operator failed: {error}"])
+def _finish_run(_: object, ending: BaseException | None, __: object) -> None:
+    """A last step that failed makes the run fail, unless the script has a failure of its own."""
+    is_success = ending is None or (isinstance(ending, SystemExit) and not ending.code)
+    if not late.results.finish_run() and is_success:
+        raise SystemExit(1)
 
 
 def _print_summary(

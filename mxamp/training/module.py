@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from itertools import chain, compress, count
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from mxamp._mxnet import Module, NDArray, mx
-from mxamp._mxnet.arrays import is_sparse, scaled
+from mxamp._mxnet.arrays import assign, is_sparse, scaled
 from mxamp._mxnet.dtypes import dtype_of
 from mxamp._mxnet.trainers import ModuleParts
 from mxamp._util.agenda import Action, Agenda
@@ -32,6 +33,7 @@ from mxamp.training.overrides import tracked_updates
 from mxamp.training.states import module_states
 from mxamp.training.step.backward import Mark, Pass, run_passes
 from mxamp.training.step.carried import follower
+from mxamp.training.step.failures import errors, fail_steps
 from mxamp.training.step.gradients import Gradient, Gradients, Mask, Trainable
 from mxamp.training.step.outcome import StepResult
 from mxamp.training.step.stages import Idle
@@ -100,6 +102,8 @@ def init_module(
 
 
 class _AmpModule(Mixin, _Module):
+    _errors_at_forward = 0
+
     def start_stepper(self, exclusion: Exclusion) -> None:
         policy = scope.current_policy()
         self._dtype, self._input_scale = policy.dtype if policy else "float16", 1.0
@@ -172,9 +176,16 @@ class _AmpModule(Mixin, _Module):
         is_first = isinstance(self.mxamp_stepper.stage, Idle)
         if is_first and (self.for_training if is_train is None else is_train):
             self.mxamp_stepper.save_statistics()  # on a GPU the forward pass changes them
+        self._errors_at_forward = errors.count
         super().forward(data_batch, is_train)
 
     def backward(self, out_grads: NDArray | Sequence[NDArray] | None = None) -> None:
+        is_spoilt = errors.count != self._errors_at_forward  # the outputs may be garbage
+        self._run_backward(out_grads)
+        if is_spoilt:
+            fail_steps([self.mxamp_stepper])
+
+    def _run_backward(self, out_grads: NDArray | Sequence[NDArray] | None) -> None:
         advice.note_loss_scale()
         stepper, gradients, plain = self.mxamp_stepper, self._target.gradients(), super().backward
         execs, is_loss = self._parts.executor_group.execs, self._is_loss_output()
@@ -216,13 +227,17 @@ class _AmpModule(Mixin, _Module):
         """Reduce, check, and then update or skip."""
         stepper = self.mxamp_stepper
         is_idle = isinstance(stepper.stage, Idle) and not stepper.has_undelivered_result
-        if is_idle or not self.optimizer_initialized:
+        if (is_idle and not stepper.is_implicit) or not self.optimizer_initialized:
             raise AmpError("update() needs init_optimizer() and a backward() before it")
+        advice.note_loss_scale()
         advice.before_step()
         stepper.is_result_dropped = is_result_dropped()
         with signals_deferred():
-            self.mxamp_stepper.step(ignore_stale=True)
-        return self.mxamp_stepper.take_result()
+            if is_idle:  # stock MXNet applies whatever the gradient arrays hold
+                stepper.reuse_gradients()
+                self._target.split_sums()
+            stepper.step(ignore_stale=True)
+        return stepper.take_result()
 
     def save_optimizer_states(self, fname: PathLike) -> None:
         """Plain MXNet's file, with one more entry for the scaler and the master weights."""
@@ -320,6 +335,22 @@ class _Target:
         gradient.array, gradient.accumulates = array, accumulates
         gradient.owners = [weakref.ref(self._module.mxamp_stepper)]
         return gradient
+
+    def split_sums(self) -> None:
+        """Each device holds the last step's sum. Leave each its share, to be summed again."""
+        if self._kvstore is None:
+            return
+        gradients, workers = self.gradients(), self._kvstore.num_workers
+        if workers > 1:
+            warnings.warn(
+                "update() was called with no new backward(). This worker's own gradients have been "
+                "overwritten by the sum over all workers, so it sends their mean. That is exact "
+                "only if every worker has left out the backward pass.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        for array in (each.array for each in gradients.all):
+            assign(array, scaled(array, 1 / (workers * len(gradients.arrays)), dtype_of(array)))
 
     def sums_gradients(self) -> bool:
         return self._kvstore is not None

@@ -15,7 +15,7 @@ from mxamp.casting import control, scope
 from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.policy import make_policy
 from mxamp.training import advice, implicit
-from mxamp.training.step import backward
+from mxamp.training.step import backward, late
 
 
 class _Default(str):
@@ -100,6 +100,9 @@ def deinit() -> None:
         90000.0
     """
     exclusions = scope.process.exclusions
-    runtime.close()
+    try:
+        late.results.read_all()
+    finally:
+        runtime.close()
     for exclusion in exclusions:
         exclusion.warn_of_unmatched()

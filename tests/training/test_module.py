@@ -287,3 +287,40 @@ def test_layers_on_different_devices(optimizer, auto, kernel_set, monkeypatch):
     found = trained(lambda x: x if auto else mxamp.init_module(x, mxamp.LossScaler(64)))
     assert relative_error(found, expected) < 1e-3
     assert devices == ([] if optimizer == "ftml" else [{mx.cpu(1)}, {mx.cpu(2)}])
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("optimizer", ["adam", "signum"])
+@pytest.mark.parametrize("dtype", ["fastest", "float16"])
+def test_under_the_switch_an_update_needs_no_new_backward_pass(dtype, optimizer, devices):
+    """Stochastic depth leaves out a block's passes, and updates all the same."""
+
+    def train():
+        mx.random.seed(0)
+        scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, name="fc")
+        contexts = [mx.cpu(i) for i in range(devices)]
+        module = mx.mod.Module(mx.sym.SoftmaxOutput(scores, name="softmax"), context=contexts)
+        module.bind([("data", (6, 2))], [("softmax_label", (6,))])
+        module.init_params(mx.init.Xavier())
+        module.init_optimizer(optimizer=optimizer, optimizer_params={"wd": 0.5})
+        data = mx.nd.arange(12).reshape(6, 2) / 8
+        for has_pass in (False, True, False, False, True, False):
+            if has_pass:
+                module.forward_backward(mx.io.DataBatch([data], [mx.nd.arange(6) % 2]))
+            module.update()
+        return module.get_params()[0]["fc_weight"].asnumpy()
+
+    expected = train()
+    mxamp.init(dtype, auto=True)
+    np.testing.assert_allclose(train(), expected, atol=1e-6 if dtype == "fastest" else 1e-4)
+
+
+def test_gradients_that_were_skipped_for_their_loss_are_not_applied_by_a_second_update():
+    mxamp.init("fastest", auto=True)
+    scores = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, name="fc")
+    module = mx.mod.Module(mx.sym.MakeLoss(scores + float("inf")), label_names=None)
+    module.bind([("data", (1, 1))])
+    module.init_params()
+    module.init_optimizer()
+    module.forward_backward(mx.io.DataBatch([mx.nd.ones((1, 1))]))
+    assert [module.update().reason for _ in range(2)] == ["loss", "loss"]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any, Callable, NamedTuple, Optional
 
-from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet import Context, NDArray, mx
 from mxamp._mxnet.operators import call
 from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.errors import AmpError
@@ -68,7 +68,7 @@ def set_handler(handler: Callable[[Backward], None]) -> None:
 
 
 def recording_notes() -> dict[Any, Any] | None:
-    """A dict that lasts while this thread records without a pause, so while no weight changes."""
+    """A dict that is emptied when this thread stops recording, since weights may then change."""
     if not (runtime.is_installed(PATCH) and mx.autograd.is_recording()):
         return None
     if _thread.noted_in_installation != _hook.installations:  # pauses in between were not seen
@@ -90,7 +90,7 @@ def unrecorded() -> AbstractContextManager[object]:
 
 
 def recorded_name(array: NDArray) -> str | None:
-    """What the record calls an array that has a gradient, or is an input of a recorded operator."""
+    """The array's name in MXNet's record of a computation; None if it is not in the record."""
     symbol = _recorded_symbol(array.handle)
     return None if symbol is None else str(symbol.name)
 
@@ -114,9 +114,28 @@ def has_derivative(array: NDArray) -> bool:
     return (recorded_name(array) or "").startswith(("var", "node"))
 
 
+def operator_number(array: NDArray) -> int | None:
+    """MXNet numbers the operators that it records. None if no such operator made `array`."""
+    kind, _, number = (recorded_name(array) or "").partition("_")
+    return int(number) if kind == "node" else None
+
+
+def next_operator_number() -> int:
+    return (operator_number(_recorded_copy(mx.cpu())[1]) or 0) + 1
+
+
+def _recorded_copy(ctx: Context) -> tuple[NDArray, NDArray]:
+    """A new leaf, and the result of one recorded operator on it."""
+    leaf = call("_zeros", shape=(1,), ctx=ctx)
+    mx.autograd.mark_variables([leaf], [leaf.copy()])
+    with mx.autograd.record():
+        return leaf, call("_copy", leaf)
+
+
 def recorded_operators(heads: Iterable[NDArray]) -> set[str]:
     """The `recorded_name` of every result that `heads` were computed from."""
-    graphs = (_recorded_symbol(head.handle).get_internals() for head in heads)
+    symbols = (_recorded_symbol(head.handle) for head in heads)
+    graphs = (symbol.get_internals() for symbol in symbols if symbol is not None)
     return set(re.findall(r"node_\d+", " ".join(x for each in graphs for x in each.list_outputs())))
 
 
@@ -135,11 +154,9 @@ def _input_names(symbol: Any) -> list[str]:
 
 
 def free_record(heads: Sequence[NDArray]) -> None:
-    """Free a graph that was kept, by a pass over it that has nothing to compute there."""
-    anchor = call("_zeros", shape=(1,), ctx=heads[0].context)
-    mx.autograd.mark_variables([anchor], [anchor.copy()])
-    with mx.autograd.record():
-        heads = [*heads, call("_copy", anchor)]
+    """Free a retained graph. Only a backward pass does that, so this runs one with no work."""
+    anchor, copy = _recorded_copy(heads[0].context)
+    heads = [*heads, copy]
     flags = (ctypes.c_int(0),) * 3
     _run(_PLAIN_BACKWARD, heads, [None] * len(heads), 1, _handles([anchor]), flags)
 

@@ -1,6 +1,11 @@
 // Scans and updates whose arrays are waited for first, each as one operation of MXNet's engine.
 #include "engine.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include <future>
 #include <memory>
 
 using namespace engine;
@@ -15,6 +20,33 @@ MXAMP_EXPORT void mxamp_connect(void* push, void* wait_to_read, void* get_data, 
   mxnet.copy_handle = reinterpret_cast<decltype(mxnet.copy_handle)>(copy_handle);
   mxnet.free_handle = reinterpret_cast<decltype(mxnet.free_handle)>(free_handle);
   mxnet.use_plain_layout = reinterpret_cast<decltype(mxnet.use_plain_layout)>(use_plain_layout);
+}
+
+// Waits for the arrays, and tells whether an operator that they depend on has failed. The engine
+// then leaves the probe out. Unlike MXNet's own waits, this does not clear the error.
+MXAMP_EXPORT int mxamp_has_failed(const Handle* arrays, int64_t n) {
+  struct Probe {
+    std::promise<bool> was_left_out;
+    bool has_run = false;
+    void run() { has_run = true; }
+    ~Probe() { was_left_out.set_value(!has_run); }
+  };
+  Access access{{arrays, arrays + n}, {}};
+  access.merge_views();
+  Probe* probe = new Probe;
+  std::future<bool> answer = probe->was_left_out.get_future();
+  return !access.push(run_job<Probe>, probe, release_job<Probe>, "mxamp_probe", true) ||
+         answer.get();
+}
+
+// Turns an exit status of 0 into 1. Python's own exit handlers could do that only by ending the
+// process at once, with other handlers not run and files not flushed.
+MXAMP_EXPORT void mxamp_exit_with_failure() {
+#ifdef __GLIBC__
+  on_exit([](int status, void*) { fflush(nullptr), _exit(status == 0 ? 1 : status); }, nullptr);
+#else
+  atexit([] { fflush(nullptr), _exit(1); });
+#endif
 }
 
 // Adds to *sum_of_squares if that is given, else flags the non-finite arrays. Waits for the result.

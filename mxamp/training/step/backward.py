@@ -30,6 +30,7 @@ from mxamp.casting.control import keep_hooks
 from mxamp.training import advice
 from mxamp.training.step.carried import follower
 from mxamp.training.step.carried_rules import Carried
+from mxamp.training.step.failures import errors, fail_steps
 from mxamp.training.step.gradients import Gradient
 from mxamp.training.step.stages import Idle
 from mxamp.training.step.statistics import models
@@ -136,7 +137,7 @@ def marked(loss: NDArray, mark: Mark, factor: float) -> NDArray:
     """`loss * factor`, widened first, since in float16 the product would overflow."""
     keep_hooks()
     advice.note_loss_scale()
-    carried = follower.of(loss)
+    carried, is_spoilt = follower.of(loss), errors.may_have_spoilt([loss])
     with mx.autograd.record(train_mode=mx.autograd.is_training()):
         if dtype_of(loss) not in (FLOAT32, "float64"):
             loss = call("Cast", loss, dtype=FLOAT32)
@@ -144,6 +145,8 @@ def marked(loss: NDArray, mark: Mark, factor: float) -> NDArray:
         carrier = call("_full", shape=shape, value=factor, ctx=loss.context, dtype=dtype)
         product = call("broadcast_mul", loss, carrier)
         result = call("_contrib_gradientmultiplier", product, scalar=1 / factor)
+    if is_spoilt:
+        errors.note_failed([result])
     if carried and not carried.doubt:  # a surrogate loss, which holds a scale already
         follower.note(result, carried)
     if name := autograd.recorded_name(carrier):
@@ -187,7 +190,13 @@ def run_passes(passes: Collection[Pass], run: Callable[[], object]) -> None:
 
 
 def on_backward(backward: autograd.Backward) -> None:
-    names = set().union(*backward.inputs)
+    names, is_spoilt = set().union(*backward.inputs), errors.may_have_spoilt(backward.heads)
+    _run_backward(backward, names)
+    if is_spoilt:
+        fail_steps(list(_by_owner(_pass_over(names, [], backward.writes_gradients).gradients)))
+
+
+def _run_backward(backward: autograd.Backward, names: set[str]) -> None:
     buffers = loss_layers.take_scale_buffers(names, is_last_pass=not backward.retains_graph)
     if stepper := _stepper_if_plain(backward, names):
         _run_plain(backward, stepper)

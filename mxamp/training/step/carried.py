@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, at_least_float32, dense, same_kind, value_count
 from mxamp._mxnet.operators import call
-from mxamp._mxnet.patches import autograd, flow
+from mxamp._mxnet.patches import autograd, flow, waits
 from mxamp._mxnet.patches.hooks import around
 from mxamp._mxnet.patches.leaves import Leaf
 from mxamp._mxnet.storage import Held, NotesOnArrays, storage_of
@@ -287,6 +287,7 @@ follower = runtime.process_state(_Follower)
 # It goes in after the hooks that cast, so it sees the program's own calls and not their casts.
 runtime.put_beneath(
     control.HOOKS,
+    waits.PATCH,  # first, since it replaces some of the same functions, and may stay longer
     Patch(
         lambda: [
             *flow.flow_replacements(follower),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -191,6 +192,12 @@ class Gradients:
         with mx.autograd.pause():
             for gradient in self.chosen(mask):
                 fill_zeros(gradient.array)
+
+    def spoil_sums(self) -> None:
+        """Make them NaN, so that they cannot be applied until the script or a skip zeroes them."""
+        with mx.autograd.pause():
+            for gradient in self.chosen(self.accumulating):
+                assign(gradient.array, scaled(gradient.array, math.nan, dtype_of(gradient.array)))
 
     def _spread(self, mask: numpy.ndarray | bool) -> list[bool]:
         """Repeat a single flag, or one for each parameter, until each gradient has one."""

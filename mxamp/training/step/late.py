@@ -8,7 +8,10 @@ steps. A late step has no result to return.
 
 from __future__ import annotations
 
+import atexit
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -16,6 +19,7 @@ from typing import Callable
 
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.runtime import runtime
+from mxamp.kernels import native
 from mxamp.optim.updater import GuardedUpdate
 from mxamp.scaling.scaler import LossScaler
 from mxamp.training.step import outcome
@@ -57,11 +61,28 @@ class _Results:
         for step in list(self.unread):
             step.read()
 
+    def finish_run(self) -> bool:
+        """`read_all`, for when the script cannot be given an error. False if one was printed."""
+        try:
+            self.read_all()
+        except Exception as error:  # MXNet's errors also come as IndexError, ValueError and others
+            with suppress(OSError, ValueError):  # the stream may be closed
+                print(f"mxamp: the last step failed, and was not taken: {error}", file=sys.stderr)
+            self.finish_run()
+            return False
+        return True
+
     def close(self) -> None:
         self.unread.clear()
 
 
 results = runtime.process_state(_Results)
+
+
+@atexit.register
+def _finish_process() -> None:
+    if not results.finish_run() and isinstance(kernels := native.load(), native.NativeKernels):
+        kernels.library.mxamp_exit_with_failure()
 
 
 class LateStep:

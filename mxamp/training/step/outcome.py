@@ -49,6 +49,7 @@ class RecentSkips:
     def __init__(self) -> None:
         self._recent: deque[bool] | None = deque(maxlen=_WINDOW)
         self._applied_in_a_row = 0
+        self.last_reason: str | None = None
 
     @property
     def is_calm(self) -> bool:
@@ -56,6 +57,7 @@ class RecentSkips:
         return self._applied_in_a_row >= CALM_STEPS
 
     def note(self, result: StepResult) -> None:
+        self.last_reason = result.reason
         self._applied_in_a_row = self._applied_in_a_row + 1 if result.applied else 0
         if self._recent is None:
             return

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from mxamp._mxnet import NDArray
+from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import stored_values
 from mxamp._util.agenda import Agenda
 from mxamp.kernels import scan
@@ -40,6 +41,7 @@ class Losses:
 
     def __init__(self) -> None:
         self.batches: list[LossBatch] = []
+        self.has_failure = False
 
     def add(self, losses: list[NDArray], accumulating: list[Gradient]) -> None:
         """Call it before their backward pass, with the gradients that it will add to."""
@@ -52,10 +54,16 @@ class Losses:
             self.batches = [LossBatch(bad, [])]
         self.batches.append(LossBatch(losses, []))
 
+    def add_nan(self, is_failure: bool) -> None:
+        """Have the step skipped, unless the script drops the batch. A failure is an operator's."""
+        self.batches.append(LossBatch([mx.nd.full(1, math.nan, mx.cpu())], []))
+        self.has_failure |= is_failure
+
     def all(self) -> list[NDArray]:
         return [loss for batch in self.batches for loss in batch.losses]
 
     def non_finite(self, zeroed_too: bool) -> list[NDArray]:
+        """Without `zeroed_too`, batches that the script dropped by `zero_grad` do not count."""
         losses = self.all()
         if not zeroed_too and not scan(losses).all_finite():
             losses = []

@@ -15,10 +15,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from typing import Callable
+from weakref import WeakKeyDictionary
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import FASTEST, LOW, dtype_of
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches import waits
 from mxamp._mxnet.patches.autograd import unrecorded
 from mxamp._util.agenda import Action, Agenda
 from mxamp._util.messages import some
@@ -66,6 +68,8 @@ class _AllSteppers:
     # Those that stepped most recently. One Stepper's bad batch may spoil the running statistics of
     # another, as when a GAN's generator is trained through its critic.
     recent: deque[weakref.ref[Stepper]] = field(default_factory=partial(deque, maxlen=16))
+    # Includes all that have a step open or queued, so that a wait need not look at any others.
+    active: WeakKeyDictionary[Stepper, None] = field(default_factory=WeakKeyDictionary)
 
 
 all_steppers = runtime.process_state(_AllSteppers)
@@ -85,6 +89,7 @@ class Stepper:
         self._target, self._saved = target, Saved()
         self._late: LateStep | None = None  # the last step, until its verdict has been read
         self._must_keep_up, self._waits = False, Waits()
+        runtime.hold(waits.PATCH)
 
     @property
     def group(self) -> StepGroup | None:
@@ -106,6 +111,25 @@ class Stepper:
             return True
         sums = (each for each in self.gradients().all if each.accumulates)
         return any(each.scale != 1 or dtype_of(each.array) in LOW for each in sums)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a step is open, or MXNet's engine has yet to run a late one."""
+        late = self._late
+        return not isinstance(self.stage, Idle) or not (late is None or late.verdict.has_begun())
+
+    def arrays_of_step(self) -> list[NDArray]:
+        losses = passes.losses.all() if (passes := passes_of(self.stage)) else []
+        return [*(each.array for each in self.gradients().all), *losses]
+
+    def note_failure(self) -> bool:
+        """An operator has failed that the gradients depend on. True if a step is open."""
+        if passes := passes_of(self.stage):
+            passes.losses.add_nan(is_failure=True)
+            self.gradients().spoil_sums()
+        else:  # the engine left out a late step, which would have zeroed the sums on a skip
+            self.discard()
+        return passes is not None
 
     def catch_up(self) -> None:
         """Wait for a late step, so that the counts of the scaler and the optimizer are right."""
@@ -203,9 +227,19 @@ class Stepper:
             self.save_statistics()
         passes = Passes(written=set(gradients.all), outside=None if losses is None else _TRUE)
         passes.losses.add(losses or [], [])
-        self.stage = Accumulating(passes)
+        all_steppers.active[self], self.stage = None, Accumulating(passes)
         for each in gradients.all:
             each.begin_pass(1.0)
+
+    def reuse_gradients(self) -> None:
+        """Open a step on the gradients that the last one left, as if a pass had written them."""
+        self.catch_up()
+        passes = self._passes()
+        for each in self.gradients().all:
+            passes.written.add(each)
+            each.begin_pass(each.scale)
+        if self.skips.last_reason in ("loss", "error"):  # they may look finite, but are unfit
+            passes.losses.add_nan(is_failure=self.skips.last_reason == "error")
 
     def note_outside_scale(self, scale: float, is_beyond_help: bool = False) -> None:
         passes = self._passes()
@@ -297,7 +331,7 @@ class Stepper:
     def _passes(self) -> Passes:
         """The record of the present step's backward passes. It begins a step if none is open."""
         if (passes := passes_of(self.stage)) is None:
-            self.stage = Accumulating(passes := Passes())
+            all_steppers.active[self], self.stage = None, Accumulating(passes := Passes())
         return passes
 
     def _settled(self) -> Settled | Sealed | Checked | None:
@@ -417,7 +451,9 @@ class Stepper:
 
     def _may_be_late(self, stage: Stage, group: StepGroup) -> bool:
         """Only if waiting is costly, and nothing before the next step depends on the verdict."""
-        if not (self._waits.are_long and self.skips.is_calm and isinstance(stage, Settled)):
+        if not isinstance(stage, Settled) or stage.passes.losses.has_failure:
+            return False
+        if not (self._waits.are_long and self.skips.is_calm):
             return False
         policy = scope.process.policy
         is_unedited = self.is_implicit and policy is not None and policy.dtype == FASTEST
@@ -480,6 +516,8 @@ class Stepper:
         models.end_step()
         if weakref.ref(self) not in all_steppers.recent:
             all_steppers.recent.append(weakref.ref(self))
+        if result:
+            all_steppers.active.pop(self, None)
         self.stage = Idle([result])
 
     def _report(self, done: Updating, result: StepResult) -> None:
@@ -492,6 +530,11 @@ class Stepper:
                 RuntimeWarning,
                 stacklevel=2,
             )
+        if result.reason == "error":
+            message = (
+                "this step was skipped, since an operator failed before it, in MXNet's engine."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         if not group.is_retried:
             self.skips.note(result)
         for observer in (*self.observers, *all_steppers.observers):

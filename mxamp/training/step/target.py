@@ -48,7 +48,7 @@ class Target(Protocol):
 
 def inspection(target: Target, passes: Passes, seal: Seal | None, is_checked: bool) -> Inspection:
     """Wait for the reduced gradients and their losses, and find those that are not finite."""
-    gradients = target.gradients()
+    gradients, is_checked = target.gradients(), is_checked or passes.losses.has_failure
     active, bad = gradients.active(), ~gradients.every
     if seal and seal.overflowed:
         bad = numpy.array([name in seal.overflowed for name in gradients.names], bool)
@@ -68,4 +68,5 @@ def inspection(target: Target, passes: Passes, seal: Seal | None, is_checked: bo
         bad = bad | gradients.non_finite(active)
         loss_is_bad = loss_is_bad or bool(losses and passes.losses.non_finite(bad.any()))
     names = list(compress(gradients.names, bad.tolist()))
-    return Inspection(active, "loss" if loss_is_bad else None, names)
+    cause = "error" if passes.losses.has_failure else "loss"
+    return Inspection(active, cause if loss_is_bad else None, names)
