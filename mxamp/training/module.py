@@ -349,17 +349,21 @@ class _Target:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        for array in (each.array for each in gradients.all):
-            assign(array, scaled(array, 1 / (workers * len(gradients.arrays)), dtype_of(array)))
+        share = 1 / (workers * len(gradients.arrays))
+        for each in gradients.all:
+            values = scaled(each.values(), share, dtype_of(each.values()))
+            each.keep_copy(values) if each.is_precise else assign(each.array, values)
 
     def sums_gradients(self) -> bool:
         return self._kvstore is not None
 
     def reduction(self) -> list[Action]:
-        return [
+        gradients, stepper = self.gradients(), self._module.mxamp_stepper
+        sums: list[Action] = [
             partial(reduction.summing, self._kvstore, x.name, [g.array for g in x.gradients], -i)
-            for i, x in enumerate(self.gradients().entries)
+            for i, x in enumerate(gradients.entries)
         ]
+        return reduction.without_underflow(gradients, stepper.any_worker, sums)
 
     def any_worker(self, flags: numpy.ndarray) -> numpy.ndarray | None:
         return None if self._flags is None else self._flags.any(flags)
@@ -382,7 +386,7 @@ class _Target:
         # MXNet numbers a Module's optimizer states by parameter, then by device.
         return [
             partial(parts.updater.actions, [i * devices + device for i in gradients.indices], *pair)
-            for device, pair in enumerate(zip(gradients.arrays, gradients.weights))
+            for device, pair in enumerate(zip(gradients.for_update(), gradients.weights))
         ]
 
     def guarded_update(self, checks: StepChecks) -> GuardedUpdate | None:

@@ -9,6 +9,7 @@ from mxamp._mxnet import NDArray
 from mxamp._util.agenda import Action, Agenda
 from mxamp.errors import AmpError
 from mxamp.optim.updater import MasterUpdater
+from mxamp.training.step.carried import follower
 
 
 def unrepeatable(function: Callable[[], object], what: str) -> Action:
@@ -42,9 +43,8 @@ def tracked_updates(updaters: Sequence[MasterUpdater], update: Callable[[], None
         ) -> None:
             left = [i for i, index in enumerate(indices) if (id(updater), index) not in done]
             chosen = [indices[i] for i in left]
-            agenda = Agenda(
-                updater.actions(chosen, [grads[i] for i in left], [weights[i] for i in left])
-            )
+            values = [follower.precise.values_of(grads[i]) for i in left]
+            agenda = Agenda(updater.actions(chosen, values, [weights[i] for i in left]))
             begun.update({(id(updater), index): agenda for index in chosen})
             agenda.run()
 

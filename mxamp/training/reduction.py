@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, Union
+from typing import Any, Callable, Protocol, Union
 
 from mxamp._mxnet import NDArray, Optimizer, mx
-from mxamp._mxnet.arrays import as_nd, assign, converted, dense, is_sparse, store_every_row
+from mxamp._mxnet.arrays import (
+    as_nd,
+    assign,
+    converted,
+    dense,
+    is_sparse,
+    scaled,
+    store_every_row,
+    value_count,
+)
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action, Agenda
+from mxamp.casting import scope
 from mxamp.errors import AmpError
+from mxamp.kernels import scan
 from mxamp.optim.rules import rule_of
-from mxamp.training.step.gradients import Trainable
+from mxamp.training.step.carried import follower
+from mxamp.training.step.gradients import Gradient, Gradients, Trainable
 
 import numpy
 
 Key = Union[int, str]
+_ROOM = 7  # values up to 2**7 leave room in float16 for a sum over 256 devices
 
 
 class KVStore(Protocol):
@@ -98,6 +112,34 @@ def summing(kvstore: KVStore, key: Key, grads: list[NDArray], priority: int) -> 
     stand_ins = [_stand_in(grad) for grad in grads]
     push_and_pull = partial(kvstore.pushpull, key, stand_ins, priority=priority)
     return [push_and_pull, partial(_write_back, stand_ins, grads)]
+
+
+def without_underflow(
+    gradients: Gradients, any_worker: Callable[[bool], bool], sums: list[Action]
+) -> list[Action]:
+    """`sums`, with the switch's unscaled float16 gradients scaled up while they are summed."""
+    low = [x for x in gradients.float16 if value_count(x.array) and not x.is_summed]
+    is_scaled = any(each.is_current and each.scale != 1 for each in low)
+    if is_scaled or not (low and scope.process.is_automatic):
+        return sums
+
+    def scale_up(gradient: Gradient, values: NDArray) -> None:
+        gradient.drop_copy()
+        assign(gradient.array, values)
+
+    def scale_down(gradient: Gradient, factor: float) -> list[Action]:
+        return [partial(follower.keep_precise, gradient, gradient.divided(factor))]
+
+    def plan() -> list[Action]:
+        values = [each.values() for each in low]
+        norm, exponent = math.sqrt(scan(values).sum_of_squares()), 0
+        for bit in (16, 8, 4, 2, 1):  # the workers agree on the largest exponent that fits them all
+            exponent += 0 if any_worker(not norm * 2.0 ** (exponent + bit) <= 2**_ROOM) else bit
+        factor = 2.0**exponent
+        ups = [partial(scale_up, x, scaled(y, factor, "float16")) for x, y in zip(low, values)]
+        return [*ups, *sums, *(partial(scale_down, each, factor) for each in low)]
+
+    return [plan]
 
 
 def equalising(optimizer: Optimizer, entries: Sequence[Trainable]) -> list[Action]:

@@ -37,6 +37,7 @@ from mxamp.training.states import saving
 from mxamp.training.step import backward
 from mxamp.training.step.gradients import Gradients, Mask, Trainable
 from mxamp.training.step.outcome import StepResult
+from mxamp.training.step.precise import warn_of_underflow
 from mxamp.training.step.statistics import Statistics
 from mxamp.training.step.step_state import StepGroup
 from mxamp.training.step.stepper import Stepper
@@ -52,7 +53,7 @@ class AmpTrainer(Mixin, _Trainer):
     _params_to_init: list[Parameter]
     _scale: float
     scale_before_stock_amp: float | None = None
-    # What is left of sending the first weights to the kvstore, which refuses a key that it has.
+    # Sends the first weights to the kvstore. After an interrupt it resumes, as no key may go twice.
     _sharing = Agenda()
 
     @property
@@ -258,19 +259,31 @@ class _Target:
         return parts.kvstore is not None or overrides(trainer, mx.gluon.Trainer, "_allreduce_grads")
 
     def reduction(self) -> list[Action]:
-        if own := self._override("_allreduce_grads"):
-            return [unrepeatable(own, "summing the gradients")]
-        kvstore = TrainerParts(self._trainer).kvstore
-        return [
+        trainer, gradients = self._trainer, self.gradients()
+        kvstore = TrainerParts(trainer).kvstore
+        sums: list[Action] = [
             partial(reduction.summing, kvstore, x.index, [g.array for g in x.gradients], -x.index)
-            for x in self.gradients().entries
+            for x in gradients.entries
             if not x.is_summed
         ]
+        if own := self._override("_allreduce_grads"):
+            sums = [unrepeatable(own, "summing the gradients")]
+            # Unknown code must be shown true values, and may sum them where no hook can see it.
+            if not self._uses_horovod():
+                if precise := [each for each in gradients.float16 if each.is_precise]:
+                    warn_of_underflow(
+                        "a Trainer's own _allreduce_grads is given a float16 gradient"
+                    )
+                return [*(each.drop_copy for each in precise), *sums]
+        return reduction.without_underflow(gradients, trainer.mxamp_stepper.any_worker, sums)
+
+    def _uses_horovod(self) -> bool:
+        horovod = reduction.horovod()
+        return horovod is not None and isinstance(self._trainer, horovod.DistributedTrainer)
 
     def any_worker(self, flags: numpy.ndarray) -> numpy.ndarray | None:
-        trainer, horovod = self._trainer, reduction.horovod()
+        trainer, uses_horovod = self._trainer, self._uses_horovod()
         parts = TrainerParts(trainer)
-        uses_horovod = horovod is not None and isinstance(trainer, horovod.DistributedTrainer)
         if not (parts.is_distributed or uses_horovod):
             return None
         if self._flags is None:
@@ -304,7 +317,7 @@ class _Target:
                 list(compress(grads, chosen)),
                 list(compress(weights, chosen)),
             )
-            for updater, grads, weights in zip(updaters, gradients.arrays, gradients.weights)
+            for updater, grads, weights in zip(updaters, gradients.for_update(), gradients.weights)
         ]
 
     def guarded_update(self, checks: StepChecks) -> GuardedUpdate | None:

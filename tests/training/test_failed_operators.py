@@ -224,6 +224,27 @@ def test_a_module_whose_batch_failed(when, optimizer, heard):
     assert {result.reason for result in heard[7:]} == {"error"}
 
 
+def test_asking_for_failures_does_not_block_a_function_that_writes_gradients():
+    """Gradient checkpointing runs a pass of its own, while the script may be waiting."""
+
+    class Recomputed(Gate):
+        def backward(self, head):
+            with autograd.record():
+                inner = second.data() * super().backward(head)
+            inner.backward()
+            return head
+
+    mxamp.init("fastest", auto=True)
+    first, second = parameter(1, name="first"), parameter(1, name="second")
+    trainer, function = gluon.Trainer([second, first], "sgd"), Recomputed()
+    with autograd.record():
+        loss = function(first.data())
+    loss.backward()
+    threading.Timer(0.05, function.opened.set).start()
+    nd.waitall()
+    assert trainer.step(1).applied and value(first) == value(second) == approx(0.99)
+
+
 def test_deinit_raises_the_error_of_the_last_step():
     mxamp.init("fastest", auto=True)
     net, trainer = calm_trainer()

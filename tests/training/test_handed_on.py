@@ -1,7 +1,7 @@
 """A scaled gradient that starts a second backward pass takes its scale along."""
 
-import copy
 import gc
+import pickle
 import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -188,11 +188,6 @@ def test_the_gradient_of_a_leaf_stays_scaled_and_the_scale_outlives_its_step():
     assert cuts[1] == approx(cuts[0] * 64) and changes[1] == approx(changes[0], rel=1e-3)
 
 
-def through_a_file(grad):
-    nd.save("grad", [grad])
-    return nd.load("grad")[0]
-
-
 def hybridized(middle, grad):
     block = gluon.nn.HybridLambda(lambda F, a, b: (a * b).sum())
     block.hybridize()
@@ -201,9 +196,7 @@ def hybridized(middle, grad):
 
 GUESSED = {
     "numpy": (as_head(lambda g: nd.array(g.asnumpy() * 2)), "through numpy"),
-    "numpy surrogate": (surrogate(lambda m, g: (m * nd.array(g.asnumpy())).sum()), "through numpy"),
-    "pickle": (as_head(lambda g: copy.deepcopy(g)), "through numpy"),
-    "file": (as_head(through_a_file), "through numpy or a file"),
+    "numpy surrogate": (surrogate(lambda m, g: (m * nd.array(g.asnumpy() / 3)).sum()), "numpy"),
     "clipped": (as_head(lambda g: g.clip(-1e9, 1e9)), "clipped"),
     "hybridized": (surrogate(hybridized), "hybridized block"),
     "as a target": (surrogate(lambda m, g: (m - (m - g).detach()).square()), "added to unscaled"),
@@ -220,14 +213,70 @@ def one_warning(text):
 
 
 @pytest.mark.parametrize("way", GUESSED)
-def test_where_the_scale_cannot_be_followed_it_is_assumed_with_one_warning(way, tmp_path):
+def test_where_the_scale_cannot_be_followed_it_is_assumed_with_one_warning(way):
     second_pass, text = GUESSED[way]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path)
-        expected = change_by(second_pass, None)
-        with one_warning(text):
-            for _ in range(2):
-                assert change_by(second_pass, 64) == approx(expected, rel=1e-3)
+    expected = change_by(second_pass, None)
+    with one_warning(text):
+        for _ in range(2):
+            assert change_by(second_pass, 64) == approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("steps_between", [0, 1, 3])
+@pytest.mark.parametrize("is_surrogate", [False, True])
+@pytest.mark.parametrize("way", ["numpy", "transposed", "pickle", "file"])
+def test_a_gradient_that_comes_back_unchanged_has_its_scale(
+    way, is_surrogate, steps_between, tmp_path
+):
+    """As in a pipeline, whose last stage goes on with other batches, at other scales."""
+    path = str(tmp_path / "grad")
+    send, receive = {
+        "numpy": (lambda g: g.asnumpy(), nd.array),
+        "transposed": (lambda g: g.T.asnumpy(), lambda sent: nd.array(sent.T)),
+        "pickle": (pickle.dumps, pickle.loads),
+        "file": (lambda g: nd.save(path, [g]), lambda _: nd.load(path)[0]),
+    }[way]
+    changes = []
+    for scale in (None, 64):
+        stages = Stages(scale, apart=True)
+        sent, middle = send(stages.first_pass()), stages.middle
+        for step in range(steps_between):
+            if step:
+                stages.first_pass().asnumpy()
+            stages.trainers[1].step(4)
+            if scale:
+                stages.trainers[1].loss_scaler.loss_scale *= 2
+        del stages.cut, stages.trainers[1 : 1 + steps_between]
+        stages.middle = middle
+        (FOLLOWED["surrogate"] if is_surrogate else FOLLOWED["as it is"])(stages, receive(sent))
+        changes.append(stages.change())
+    assert changes[1] == approx(changes[0], rel=1e-3)
+
+
+def test_a_parameters_gradient_that_comes_back_from_numpy_after_its_step():
+    source, target = parameter([1, 1], name="source"), parameter([1, 1], name="target")
+    first, second = trainer_for(source, scaler=LossScaler(8)), trainer_for(target)
+    with autograd.record(), mxamp.scale_loss(source.data() * 3, first) as scaled:
+        scaled.backward()
+    sent = source.grad().asnumpy()
+    first.step(1)
+    with autograd.record():
+        (target.data() * 1).backward(nd.array(sent))
+    assert second.step(1).applied and value(target) == approx([0.7, 0.7])
+
+
+def test_a_gradient_that_comes_back_changed_after_the_step_gives_a_warning():
+    def change(scale, second_pass):
+        stages = Stages(scale, apart=True)
+        sent = stages.first_pass().asnumpy() / 3
+        stages.trainers.pop().step(4)
+        second_pass(stages, nd.array(sent))
+        return stages.change()
+
+    expected = change(None, FOLLOWED["as it is"])
+    with one_warning("taken to be still scaled"):
+        assert change(64, FOLLOWED["as it is"]) == approx(expected, rel=1e-3)
+    with one_warning("taken to be unscaled"):
+        change(64, FOLLOWED["surrogate"])
 
 
 @pytest.mark.parametrize(

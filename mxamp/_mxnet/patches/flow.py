@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
@@ -13,15 +14,18 @@ from mxamp._mxnet.patches.autograd import borrowed
 from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement
 
+import numpy
+
 CACHED_GRAPH = "CachedOp"  # stands for the operator's name when a hybridized block runs
 Run = Callable[[Sequence[NDArray]], Any]
 _LIB = mx.base._LIB
 
 
 class Follower(Protocol):
-    """It is not shown what it does itself, nor what other hooks do inside a call."""
+    """It sees the program's calls, but not its own, nor those that other hooks make."""
 
-    is_following: bool
+    is_following: bool  # it wants to see operators and transfers
+    expects_imports: bool  # it wants to see transfers in any case
 
     def computing(
         self, op: str, inputs: Sequence[NDArray], attrs: Mapping[str, Any], out: Any, run: Run
@@ -32,11 +36,19 @@ class Follower(Protocol):
         """Its values have gone to numpy, a pickle or a file."""
 
     def imported(self, array: NDArray) -> None:
-        """Its values have come from there."""
+        """Its values have come from numpy, a pickle or a file."""
 
 
 def flow_replacements(follower: Follower) -> list[Replacement]:
     return [*_computation_hooks(follower), *_transfer_hooks(follower)]
+
+
+def position_in(whole: NDArray, view: NDArray) -> int:
+    """The flat index in a dense array at which one of its views begins."""
+    start, found = ctypes.c_void_p(), ctypes.c_void_p()
+    for array, address in ((whole, start), (view, found)):
+        mx.base.check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return ((found.value or 0) - (start.value or 0)) // numpy.dtype(whole.dtype).itemsize
 
 
 def _unfollowed(function: Callable[..., Any], *arguments: object) -> Any:
@@ -44,7 +56,7 @@ def _unfollowed(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _is_inside_follower() -> bool:
-    """Read from the stack. An interrupt could leave a flag set, and nothing would be followed."""
+    """This reads the stack, since an interrupt could leave a flag set for ever."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not _unfollowed.__code__:
         frame = frame.f_back
@@ -105,7 +117,8 @@ def _transfer_hooks(follower: Follower) -> list[Replacement]:
 
         def function(*arguments: object) -> int:
             failed: int = plain(*arguments)
-            if follower.is_following and not (failed or _is_inside_follower()):
+            is_wanted = follower.is_following or follower.expects_imports
+            if is_wanted and not (failed or _is_inside_follower()):
                 for address in handles(*arguments):
                     _unfollowed(tell, borrowed(address))
             return failed

@@ -31,12 +31,15 @@ MXAMP_EXPORT int mxamp_has_failed(const Handle* arrays, int64_t n) {
     void run() { has_run = true; }
     ~Probe() { was_left_out.set_value(!has_run); }
   };
-  Access access{{arrays, arrays + n}, {}};
-  access.merge_views();
-  Probe* probe = new Probe;
-  std::future<bool> answer = probe->was_left_out.get_future();
-  return !access.push(run_job<Probe>, probe, release_job<Probe>, "mxamp_probe", true) ||
-         answer.get();
+  // One at a time. A probe of several would hold some while it waits for others, and so block a
+  // Python operator that writes the former before it can finish the latter.
+  return std::any_of(arrays, arrays + n, [](Handle array) {
+    Probe* probe = new Probe;
+    std::future<bool> answer = probe->was_left_out.get_future();
+    Access access{{array}, {}};
+    return !access.push(run_job<Probe>, probe, release_job<Probe>, "mxamp_probe", true) ||
+           answer.get();
+  });
 }
 
 // Turns an exit status of 0 into 1. Python's own exit handlers could do that only by ending the

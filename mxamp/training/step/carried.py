@@ -28,12 +28,13 @@ from mxamp.casting import control, scope
 from mxamp.training.step import carried_rules as rules
 from mxamp.training.step.carried_rules import Carried, Doubt, Kind, Operands
 from mxamp.training.step.gradients import Gradient
+from mxamp.training.step.precise import PreciseGradients
 from mxamp.training.step.step_state import StepGroup
 
 import numpy
 
 _UNMISTAKABLE_SCALE = 1024  # a smaller divisor that equals the scale may well be a batch size
-_REMEMBERED = 256  # exports, and divisors
+_REMEMBERED = 256  # how many exports, and how many divisors
 
 
 class _Export(NamedTuple):
@@ -55,12 +56,15 @@ class _FunctionCall:
 
 class _Follower:
     def __init__(self) -> None:
-        self.is_following = False
+        self.is_following = self.expects_imports = False
+        self.precise = PreciseGradients()
         self.gradients: WeakValueDictionary[int, Gradient] = WeakValueDictionary()  # by storage
         self._notes: NotesOnArrays[int, Carried] = NotesOnArrays()  # by storage
         self._open: StepGroup | None = None  # of the last scaled pass, until the next step
-        self._has_scalar_leaf = False  # since the last step, a pass has scaled one
-        self._exports: deque[_Export] = deque(maxlen=_REMEMBERED)
+        self._has_scalar_leaf = False  # a pass of the latest scaled step has scaled one
+        self._exports: deque[_Export] = deque(maxlen=_REMEMBERED)  # of the latest scaled step
+        # Those of any step, by their number of values and then by their magnitude.
+        self._fingerprints: dict[int, OrderedDict[float, Carried]] = {}
         self._factor_by_divisor: OrderedDict[float, float] = OrderedDict()
         self._functions: WeakValueDictionary[str, _FunctionCall] = WeakValueDictionary()
         self._reported: set[Doubt] = set()
@@ -71,6 +75,10 @@ class _Follower:
 
     def forget_all(self) -> None:
         self._notes.clear()
+        self._exports.clear()
+        self._fingerprints.clear()
+        self.precise.clear()
+        self.expects_imports = False
         self.end_step()
 
     # Notes.
@@ -86,7 +94,7 @@ class _Follower:
         return None if found is None else found[1]
 
     def note(self, array: NDArray, carried: Carried | None) -> None:
-        """All of `array` has been written. If it is a view of a larger one, the rest counts too."""
+        """`array` has been overwritten. A scale in a view is noted for its whole storage."""
         if (storage := storage_of(array)) in self.gradients:
             return  # its Stepper knows its scale
         before = self._notes.get(storage)
@@ -103,29 +111,42 @@ class _Follower:
     def start_of(
         self, head: NDArray | None, gradient: NDArray | None, is_marked: bool
     ) -> Carried | None:
-        """What a pass from this head carries before any scale is added. Warns of a guess."""
+        """The scale that a pass from this head already has. It warns if that is a guess."""
         operands = [self.of(head), self.of(gradient)]
         if self._open is None and operands[0] and operands[0].doubt in _GUESSES_OF_SCALED:
+            if operands[0].doubt is Doubt.EXPORTED and not is_marked:
+                self._warn(Doubt.RETURNED)
             operands[0] = None  # data that was made from the gradients of a finished step
         if is_marked:
             operands = [each if each and each.is_likely else None for each in operands]
         carried = rules.product(operands, [1, 1])
-        if carried and carried.doubt and carried.doubt not in self._reported:
-            self._reported.add(carried.doubt)
-            warnings.warn(
-                f"this backward pass starts from a scaled gradient {carried.doubt.value}; or use "
-                "mxamp.init(auto=True) in place of scale_loss, which leaves true gradients.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        if carried and carried.doubt:
+            self._warn(carried.doubt)
         return carried if carried and carried.factor != 1 else None
 
+    def _warn(self, doubt: Doubt) -> None:
+        if doubt not in self._reported:
+            self._reported.add(doubt)
+            warnings.warn(
+                f"this backward pass starts from a scaled gradient {doubt.value}; or use "
+                "mxamp.init(auto=True) in place of scale_loss, which leaves true gradients.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
     def begin_scaled_pass(self, group: StepGroup) -> None:
-        if self._open is None:  # guesses do not outlive their step
+        if self._open is None:  # a new step begins, so the guesses of the last one are dropped
+            self._exports.clear()
+            self._has_scalar_leaf = False
             for storage, (_, carried) in self._notes.snapshot():
                 if carried.doubt:
                     self._notes.pop(storage, None)
         self._open, self.is_following = group, True
+
+    def keep_precise(self, gradient: Gradient, values: NDArray) -> None:
+        """Give a float16 gradient a float32 copy, and repeat the script's edits on it."""
+        gradient.keep_copy(values)
+        self.precise[storage_of(gradient.array)], self.is_following = gradient, True
 
     def note_leaves(self, leaves: Iterable[Leaf], carried: Carried | None) -> None:
         """A pass is about to write these gradients, which no Trainer has."""
@@ -146,10 +167,9 @@ class _Follower:
 
     def end_step(self) -> None:
         if self.is_following:
-            self._exports.clear()
-            self._has_scalar_leaf = False
             self._notes.sweep()
-            self._open, self.is_following = None, bool(self._notes)
+            is_precise = any(each.is_precise for each in self.precise.values())
+            self._open, self.is_following = None, bool(self._notes) or is_precise
 
     # What the hooks show.
 
@@ -165,7 +185,9 @@ class _Follower:
             carried = rules.carried_by_result(kind, op, operands, attrs)
             if carried and (divisor := _divisor(op, kind, inputs, operands, attrs)):
                 carried = self._divided(carried, divisor)
-        result = run(inputs)
+        result = (
+            self.precise.computing(op, inputs, attrs, out, run) if self.precise else run(inputs)
+        )
         if carried or out is not None:
             for array in result if isinstance(result, (list, tuple)) else [result]:
                 # An array with a gradient of its own is a variable that is being updated.
@@ -175,20 +197,31 @@ class _Follower:
 
     def exported(self, array: NDArray) -> None:
         carried = self.of(array)
-        # Programs log norms and their parameters' gradients all the time, and hardly ever hand
-        # those on.
+        # Programs log norms all the time, and hardly ever hand them on.
         is_norm = value_count(array) == 1 and not self._has_scalar_leaf
-        if carried and carried.is_likely and not (carried.is_of_parameters or is_norm):
-            self._exports.append(_Export(array.shape, _magnitude(array), carried))
+        if not (carried and carried.is_likely) or is_norm or not (magnitude := _magnitude(array)):
+            return
+        known = self._fingerprints.setdefault(value_count(array), OrderedDict())
+        known[_rounded(magnitude)], self.expects_imports = carried, True
+        if len(known) > _REMEMBERED:
+            known.popitem(last=False)
+        if not carried.is_of_parameters:  # those are mostly logged, so their shape is no evidence
+            self._exports.append(_Export(array.shape, magnitude, carried))
 
     def imported(self, array: NDArray) -> None:
+        """An exported gradient's very values have its scale. Others of its shape may have it."""
+        self.precise.overwritten(array, is_copy=True)
+        known = self._fingerprints.get(value_count(array), OrderedDict())
         sources = [each for each in list(self._exports) if each.may_have_become(array)]
-        magnitude = _magnitude(array) if sources else 0.0
+        magnitude = _magnitude(array) if sources or known else 0.0
+        if same := known.get(_rounded(magnitude)):
+            self.note(array, same)
+            return
         is_unscaled = any(
             math.isclose(magnitude * each.carried.factor, each.magnitude, rel_tol=1e-3)
             for each in sources
         )
-        is_suspect = magnitude != 0 and not is_unscaled
+        is_suspect = sources and magnitude != 0 and not is_unscaled
         self.note(array, sources[-1].carried._replace(doubt=Doubt.EXPORTED) if is_suspect else None)
 
     def call_function(self, plain: Callable[..., Any], function: Any, *inputs: NDArray) -> Any:
@@ -235,9 +268,9 @@ _GUESSES_OF_SCALED = (Doubt.ALTERED, Doubt.EXPORTED)
 def _at_one_scale(
     op: str, inputs: Sequence[NDArray], operands: Operands
 ) -> tuple[Sequence[NDArray], Operands]:
-    """The inputs of a sum, and what those that count carry.
+    """The inputs to give a sum, and the scales of those inputs that affect the result's scale.
 
-    Where a surrogate loss meets another loss, the other's derivative is raised to the same scale.
+    If a surrogate loss is added to a plain one, the plain one's derivative is scaled to match.
     """
     counted = range(1 if rules.stem(op) == "where" else 0, len(inputs))
     present = [each for i in counted if (each := operands[i])]
@@ -281,6 +314,11 @@ def _magnitude(array: NDArray) -> float:
     with mx.autograd.pause():
         values = at_least_float32(dense(as_nd(array))).asnumpy()
     return float(numpy.abs(values).sum(dtype=numpy.float64))
+
+
+def _rounded(magnitude: float) -> float:
+    """To twelve digits, so that the order in which the values were summed does not matter."""
+    return float(f"{magnitude:.11e}")
 
 
 follower = runtime.process_state(_Follower)

@@ -21,9 +21,13 @@ class Doubt(Enum):
         "Divide it by trainer.loss_scaler.loss_scale first"
     )
     EXPORTED = (
-        "that seems to have been through numpy or a file, where its scale cannot be followed. It "
-        "is taken to be still scaled. Keep it an NDArray, or divide it by "
+        "that seems to have been changed on its way through numpy or a file, where its scale "
+        "cannot be followed. It is taken to be still scaled. Keep it an NDArray, or divide it by "
         "trainer.loss_scaler.loss_scale before it leaves MXNet"
+    )
+    RETURNED = (
+        "of a finished step, or from data of the same shape: it came through numpy or a file with "
+        "other values. It is taken to be unscaled. If it is the gradient, keep it an NDArray"
     )
     DIVIDED = (
         "that has been divided by a number equal to the loss scale. It is taken to be unscaled. "
@@ -41,7 +45,7 @@ class Carried(NamedTuple):
 
     @property
     def is_likely(self) -> bool:
-        """If not, it may be ordinary data, and is taken for that once it is used as data."""
+        """False if the array may well be ordinary data that only looks like a gradient."""
         return self.doubt in (None, Doubt.ALTERED)
 
 

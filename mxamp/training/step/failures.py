@@ -87,7 +87,8 @@ def _steps_that_failed(handles: waits.Handles) -> list[Stepper]:
         return []
 
     def may_have_failed(arrays: Sequence[NDArray]) -> bool:
-        return has_failed([array.handle.value for array in arrays]) is not False
+        # A list, so that every array is waited for, and not only those up to the first failed one.
+        return [has_failed([array.handle.value]) for array in arrays].count(False) < len(arrays)
 
     may_have_failed(queued)  # waits until the engine has run these updates, or left them out
     return [each for each in busy if may_have_failed(each.arrays_of_step())]

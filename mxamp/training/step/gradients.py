@@ -12,7 +12,15 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from mxamp._mxnet import Context, NDArray, mx
-from mxamp._mxnet.arrays import as_nd, assign, converted, fill_zeros, is_sparse, scaled
+from mxamp._mxnet.arrays import (
+    as_nd,
+    assign,
+    converted,
+    fill_zeros,
+    is_sparse,
+    scaled,
+    stored_values,
+)
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action
@@ -36,11 +44,45 @@ class Gradient:
         self.is_current = False  # a backward pass was seen to write it since the last step
         self.is_summed = False  # over devices and workers, perhaps by another Trainer
         self.owners: list[weakref.ref[Any]] = []  # Steppers
-        # These two serve the switch: the scale that was last seen to fit, and a flag on the device
-        # that tells whether the last pass left the array finite.
+        # Under the switch: the last scale at which a pass did not overflow it, and a flag on the
+        # device that tells whether the last pass left it finite.
         self.fitted_scale: float | None = None
         self.finite_flag: NDArray | None = None
         self._total: NDArray | None = None  # the float32 sum that a low array is the rounding of
+        self._is_adding = False  # the array was zeroed for a pass, and `_total` has the sum so far
+        # Under the switch, a float16 array's true values in float32, where they cannot underflow.
+        self._copy: NDArray | None = None
+        self.is_precise = self._was_precise = False  # the copy is in use; it was in the last step
+
+    def values(self) -> NDArray:
+        """What the update is to get. Where the array has been changed, it wins over the copy."""
+        if not self.is_precise or self._copy is None:
+            return self.array
+        if not is_sparse(self._copy):
+            kernels_for(self.array.context).adopt_weight(self._copy, as_nd(self.array))
+            return self._copy
+        rounded = converted(stored_values(self._copy), "float16")
+        is_same = numpy.array_equal(rounded.asnumpy(), stored_values(self.array).asnumpy())
+        return self._copy if is_same else self.array
+
+    def divided(self, scale: float) -> NDArray:
+        """The array over `scale` in float32, plus the sum so far if a pass is adding to one."""
+        values = scaled(self.array, 1 / scale, FLOAT32)
+        if self._is_adding and self._total is not None:
+            call("elemwise_add", values, self._total, out=values)
+        return values
+
+    def keep_copy(self, values: NDArray) -> None:
+        """Hold these float32 values for the update, and round them into the float16 array."""
+        if self._copy is None or is_sparse(values):
+            self._copy = values
+        else:  # the same array in each step, so that the updater can keep its plan
+            assign(self._copy, values)
+        assign(self.array, scaled(values, 1.0, "float16"))
+        self._total, self._is_adding, self.is_precise = self._copy, False, True
+
+    def drop_copy(self) -> None:
+        self._total, self.is_precise, self._was_precise = None, False, False
 
     def prepare_to_add(self, scale: float) -> bool:
         """Get ready for a backward pass that adds at `scale`. True asks for `finish_adding`."""
@@ -57,10 +99,13 @@ class Gradient:
         if scale != self.scale:
             call("_mul_scalar", self._total, scalar=scale / self.scale, out=self._total)
         fill_zeros(array)
+        self._is_adding = True
         return True
 
     def finish_adding(self) -> None:
-        assert self._total is not None
+        if not self._is_adding or self._total is None:
+            return
+        self._is_adding = False
         array, dtype = as_nd(self.array), dtype_of(self.array)
         kernels = kernels_for(array.context)
         call("elemwise_add", self._total, kernels.convert(array, dtype, FLOAT32), out=self._total)
@@ -69,19 +114,27 @@ class Gradient:
     def rescaling(self, scale: float) -> list[Action]:
         if scale == self.scale:
             return []
-        values = scaled(self.array, scale / self.scale, dtype_of(self.array))
+        values = scaled(self.values(), scale / self.scale, dtype_of(self.array))
         return [partial(self._hold, values, scale)]
 
     def begin_pass(self, scale: float) -> None:
         self.scale, self.is_current, self.is_summed, self.finite_flag = scale, True, False, None
+        if not self._is_adding:
+            self.drop_copy()
+
+    def reuse(self) -> None:
+        """Make it current again, with the float32 copy that the last step had."""
+        self.is_current, self.is_precise = True, self._was_precise
 
     def forget(self) -> None:
-        self.is_current, self.is_summed, self._total = False, False, None
-        self.finite_flag = None
+        self.is_current, self.is_summed, self.finite_flag = False, False, None
+        self._was_precise |= self.is_precise
+        self._total, self.is_precise = None, False
 
     def _hold(self, values: NDArray, scale: float) -> None:
         assign(self.array, values)
-        self.scale, self._total = scale, None
+        self.scale = scale
+        self.drop_copy()
 
 
 class Flags(Protocol):
@@ -116,6 +169,8 @@ class Gradients:
         by_device = list(zip(*(entry.gradients for entry in entries)))
         self.all: list[Gradient] = list(chain(*by_device))
         self.arrays = [[gradient.array for gradient in device] for device in by_device]
+        self.float16 = [x for x in self.all if dtype_of(x.array) == "float16"]
+        self._by_device = by_device
         self.accumulating = numpy.array([x.gradients[0].accumulates for x in entries], bool)
         self.has_sums = bool(self.accumulating.any())
         self.every: Mask = numpy.ones(len(entries), bool)
@@ -128,8 +183,14 @@ class Gradients:
         is_all = len(recorded_names) == len(self.all) and recorded_names == self._overwritten
         return is_all and sum(map(len, map(attrgetter("owners"), self.all))) == len(self.all)
 
+    def for_update(self) -> list[list[NDArray]]:
+        """`arrays`, with a float32 copy in place of each float16 array that has one."""
+        if not self.float16:
+            return self.arrays
+        return [[each.values() for each in device] for device in self._by_device]
+
     def fresh(self) -> numpy.ndarray:
-        """By device and parameter."""
+        """Whether each gradient has been written since the last step, by device and parameter."""
         return self._flags.read().reshape(self._shape)
 
     def active(self) -> Mask:
@@ -155,7 +216,7 @@ class Gradients:
         self._flags.write(self._spread(fresh))
 
     def forget(self) -> None:
-        """After this, none is fresh."""
+        """End the step: no gradient is fresh after this."""
         self.set_fresh(False)
         for gradient in self.all:
             gradient.forget()
@@ -184,9 +245,13 @@ class Gradients:
         return found
 
     def sum_of_squares(self, mask: Mask) -> float:
-        """Of reduced gradients, which are the same on each device."""
+        """For one device, since reduced gradients are the same on each."""
         with mx.autograd.pause():
-            return self._scan_of(mask).sum_of_squares() / max(len(self.arrays), 1)
+            has_copies = any(each.is_precise for each in self.float16)
+            found = (
+                scan([x.values() for x in self.chosen(mask)]) if has_copies else self._scan_of(mask)
+            )
+            return found.sum_of_squares() / max(len(self.arrays), 1)
 
     def zero(self, mask: numpy.ndarray) -> None:
         with mx.autograd.pause():

@@ -237,7 +237,7 @@ class Stepper:
         passes = self._passes()
         for each in self.gradients().all:
             passes.written.add(each)
-            each.begin_pass(each.scale)
+            each.reuse()
         if self.skips.last_reason in ("loss", "error"):  # they may look finite, but are unfit
             passes.losses.add_nan(is_failure=self.skips.last_reason == "error")
 

@@ -4,10 +4,10 @@
         run the pass at the scale, keeping its graph
         if the gradients are finite, or no scale can help: stop
         lower the scale; the first time, to what a pass at a very low scale shows to fit
-    divide the gradients by the scale
+    divide the gradients by the scale; a float16 one into a float32 copy, which the update gets
 
-Waiting for one device would leave a Trainer's others idle. So a pass over only some of them is
-checked on the device once its scale has fitted, and an overflow then skips the step.
+A script may run one pass for each device, and waiting for one would leave the others idle. So once
+a scale has fitted, such a pass is not waited for, and an overflow in it skips the step.
 """
 
 from __future__ import annotations
@@ -17,7 +17,15 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from mxamp._mxnet import NDArray
-from mxamp._mxnet.arrays import as_nd, assign, at_least_float32, is_sparse, scaled, stored_values
+from mxamp._mxnet.arrays import (
+    as_nd,
+    assign,
+    at_least_float32,
+    is_sparse,
+    scaled,
+    stored_values,
+    value_count,
+)
 from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import unrecorded
@@ -26,6 +34,7 @@ from mxamp.casting import scope
 from mxamp.kernels import scan
 from mxamp.scaling.scaler import LossScaler
 from mxamp.scaling.search import probe_scale, scales_to_try
+from mxamp.training.step.carried import follower
 from mxamp.training.step.gradients import Gradient
 from mxamp.training.step.measuring import largest_magnitude
 from mxamp.training.step.statistics import Saved
@@ -56,7 +65,7 @@ class UnseenPass:
         others: Sequence[NDArray] | None,
         losses: Sequence[NDArray],
     ) -> None:
-        """`others` are the gradients that no step checks; None if the pass returns some."""
+        """`others` are the gradients that no Stepper has; None for a pass of `autograd.grad`."""
         self._steppers, self._owned, self._others = steppers, owned, others
         self._losses, self._arrays = losses, [*(each.array for each in owned), *(others or ())]
         # An array that the pass adds to must first be brought to its scale.
@@ -80,7 +89,13 @@ class UnseenPass:
             _multiply(self._added_to, scale)
             returned = attempt(scale, False)
             self._flag(self._owned if scale != 1 else ())
-        _multiply([*self._arrays, *returned], 1 / scale)
+        unscaled = [*(self._others or ()), *returned]
+        for gradient in self._owned if scale != 1 else ():
+            if dtype_of(gradient.array) == "float16" and value_count(gradient.array):
+                follower.keep_precise(gradient, gradient.divided(scale))
+            else:
+                unscaled.append(gradient.array)
+        _multiply(unscaled, 1 / scale)
         for stepper in self._steppers:
             stepper.note_outside_scale(scale, self._is_beyond_help)
         if not self._steppers:
