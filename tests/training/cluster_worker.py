@@ -90,6 +90,30 @@ def run_switch(kvstore):
     return results_under_the_switch(make, kvstore.rank)
 
 
+def run_float16(kvstore):
+    """True gradients that float16 cannot hold, of sizes that would give each worker its own scale."""
+    mxamp.init(auto=True)
+    weight = parameter([0, 0], "float16")
+    trainer = mx.gluon.Trainer([weight], "sgd", {"learning_rate": 2**20}, kvstore)
+    with mx.autograd.record():
+        linear_loss(weight, [2**-28, 2**-10 * kvstore.rank]).backward()
+    trainer.step(1)
+    return value(weight).tolist()
+
+
+def run_repeat(kvstore):
+    mxamp.init("fastest", auto=True)
+    y = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, no_bias=True, name="fc")
+    module = mx.mod.Module(mx.sym.MakeLoss(y), label_names=None)
+    module.bind([("data", (1, 1))])
+    module.init_params(mx.init.One())
+    module.init_optimizer(kvstore, optimizer_params={"learning_rate": 0.25})
+    module.forward_backward(mx.io.DataBatch([mx.nd.array([[1 + kvstore.rank]])]))
+    for _ in range(2):
+        module.update()
+    return float(module.get_params()[0]["fc_weight"].asscalar())
+
+
 def run_on_server(kvstore):
     weight = parameter(1)
     trainer = mx.gluon.Trainer([weight], mxamp.AdaGrad(0.25), kvstore=kvstore)

@@ -81,6 +81,16 @@ def test_the_switch_on_the_parameter_server():
     assert on_parameter_server("switch") == UNDER_THE_SWITCH
 
 
+@pytest.mark.slow
+def test_small_float16_gradients_survive_the_sum_under_the_switch():
+    assert on_parameter_server("float16") == [-2 * 2**-8, -(2**10)]
+
+
+@pytest.mark.slow
+def test_a_module_that_updates_twice_under_the_switch():
+    assert on_parameter_server("repeat") == 1 - 2 * 0.25 * 3 / 2
+
+
 @pytest.mark.horovod
 def test_horovod(kernel_set, monkeypatch):
     from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
