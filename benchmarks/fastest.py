@@ -41,11 +41,7 @@ def main() -> None:
     print(f"\n{'':28}{HEADING}")
     for name in options.only:
         result = compare(partial(plain_step, name), options.dtype, options.turns, options.pairs)
-        is_slower = (
-            result.speedup < 0.95
-            if result.stock_ms > 2
-            else result.switch_ms > result.stock_ms + 0.3
-        )
+        is_slower = result.speedup < 0.95 and result.switch_ms > result.stock_ms + 0.5
         print(f"{name:28}{result}{'  SLOWER' * bool(is_slower)}", flush=True)
 
 

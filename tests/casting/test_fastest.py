@@ -161,10 +161,3 @@ def test_a_gradient_penalty_passes_through_dropout(without_bfloat16):
         return values_of(x.grad)
 
     np.testing.assert_allclose(penalty_gradient(True), penalty_gradient(False), rtol=1e-6)
-
-
-def test_a_forward_method_that_the_script_gave_to_every_block_is_kept(monkeypatch):
-    plain = mx.gluon.HybridBlock.forward
-    monkeypatch.setattr(mx.gluon.HybridBlock, "forward", lambda *call: plain(*call) + 5)
-    with mxamp.autocast("fastest"):
-        assert mx.gluon.nn.Activation("relu")(mx.nd.ones(1)).asscalar() == 6

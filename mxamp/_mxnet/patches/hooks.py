@@ -14,7 +14,6 @@ from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.operators import name_of_handle
-from mxamp._mxnet.patches.lean import lean_form_of, lean_replacements
 from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement
 
@@ -81,15 +80,14 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
     numpy_api = sys.modules["mxnet.ndarray.numpy._op"]._api_internal
     group_class = mx.mod.executor_group.DataParallelExecutorGroup
     plain_invoke, plain_tensordot = register._imperative_invoke, numpy_api.tensordot
-    direct_invoke, is_left_alone = lean_form_of(plain_invoke), handlers.is_left_alone
-    plain_bind = group_class._bind_ith_exec
+    is_left_alone, plain_bind = handlers.is_left_alone, group_class._bind_ith_exec
 
     def invoke(
         handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, gives_list: bool
     ) -> Any:
         op = name_of_handle(handle)
         if is_left_alone(op, inputs, values):
-            return direct_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
+            return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
         # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
         values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]
 
@@ -124,7 +122,6 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
         )
 
     return [
-        *lean_replacements(),
         (register, "_imperative_invoke", invoke),
         (numpy_api, "tensordot", tensordot),
         (mx.gluon.HybridBlock, "_cached_op", property(get_cached_op, set_cached_op)),
