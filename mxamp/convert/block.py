@@ -23,7 +23,7 @@ from mxamp._mxnet.gluon import cached_symbol, forget_graph, replace_symbol
 from mxamp._mxnet.patches.unrecorded import explain_next_backward
 from mxamp._util.files import PathLike
 from mxamp._util.messages import count, some
-from mxamp.casting import scope
+from mxamp.casting import levels, scope
 from mxamp.casting.backends import backends_for
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.graph_pass import depends_on_shapes, in_float32
@@ -192,24 +192,29 @@ class ModelBlock(mx.gluon.SymbolBlock):
         if (policy and policy.dtype == "float16") or any(map(is_sparse, inputs.values())):
             return None
         policy = policy if policy and depends_on_shapes([policy.dtype]) else None
+        watch = levels.watch_of([self], policy and policy.dtype)
+        runner = self._runner(inputs, ctx, policy, kept := watch.verdicts)
+        runner.review(watch, inputs)
+        if watch.verdicts != kept:
+            runner = self._runner(inputs, ctx, policy, watch.verdicts)
+        return runner(inputs)
+
+    def _runner(
+        self, inputs: dict[str, NDArray], ctx: Context, policy: Policy | None, kept: levels.Verdicts
+    ) -> Runner:
         sizes = [size_class(array.shape) for array in inputs.values()] if policy else []
         backends, excluded = backends_for(ctx), self._exclusions() if policy else []
-        key = (
-            ctx,
-            backends,
-            policy,
-            tuple(x.key for x in excluded),
-            *map(dtype_of, inputs.values()),
-            *sizes,
-        )
+        setting = ctx, backends, policy, tuple(x.key for x in excluded), kept
+        key = (setting, *map(dtype_of, inputs.values()), *sizes)
         # Other threads may be serving this model too, so each look at the runners stands alone.
         if (runner := self._runners.get(key)) is None:
             for old in list(self._runners)[: 1 - _MAX_RUNNERS]:
                 self._runners.pop(old, None)
             read_params = partial(containers.values_on, self.params, ctx)
-            plan = make_plan(self._graph_without(excluded), inputs, read_params(), policy, backends)
+            graph = self._graph_without(excluded)
+            plan = make_plan(graph, inputs, read_params(), policy, backends, kept)
             runner = self._runners[key] = Runner(plan, read_params, self._handed_out)
-        return runner(inputs)
+        return runner
 
     def cast(self, dtype: object) -> None:
         self.is_fast = False  # the plan is for the dtypes in the file

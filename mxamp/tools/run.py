@@ -151,6 +151,8 @@ def _work_done(usage: Usage) -> Iterator[str]:
         yield f"{count(own, 'layer')} ran on mxamp's own operators"
     for obstacle in usage.obstacles()[:1]:
         yield f"largest obstacle: {obstacle}"
+    if kept := usage.kept():
+        yield kept
     if apart := usage.not_hybridized():
         yield str(apart)
 

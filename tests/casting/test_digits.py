@@ -7,6 +7,7 @@ from mxamp.casting.backends.gpu import Gpu
 from mxamp.casting.graph_pass import Options, plan_graph
 from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Graph
+from mxamp.tools.run import switched_on
 
 import mxnet as mx
 import numpy as np
@@ -405,3 +406,26 @@ def test_a_resumed_run_rounds_the_same_layers_at_the_same_steps(form, stop, tmp_
     step, _, load = training(form)
     load(prefix)
     np.testing.assert_array_equal([step(batch_at(number)) for number in range(stop, 11)], expected)
+
+
+@pytest.mark.parametrize("level", [0, 10_000])
+def test_a_loaded_model_is_measured_too(level, tmp_path):
+    x = normal(ROWS, WIDTH) + level
+    net = differences(x)
+    expected = runner(net, "hybridized", x, recording=False)(x)
+    net.export(f"{tmp_path}/model")
+    model = mxamp.load_model(f"{tmp_path}/model-symbol.json", f"{tmp_path}/model-0000.params")
+    with mxamp.autocast("fastest"):
+        first, _ = model(x).asnumpy(), model(x)
+        with operators_run() as ran:
+            model(x)
+    assert error_in_variation(first, expected) < 1e-2 and ran["_mxamp_dense"] == 2 - bool(level)
+
+
+def test_the_summary_of_a_run_names_the_layer(capsys):
+    x = normal(ROWS, WIDTH) + 1013
+    net = differences(x)
+    with switched_on("fastest", (), None):
+        runner(net, "hybridized", x)(x)
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "kept in float32" in line)
+    assert net[0].name in line and net[2].name not in line

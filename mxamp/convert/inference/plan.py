@@ -8,7 +8,9 @@ from typing import NamedTuple
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import LOW
 from mxamp.casting.backends import Backends
-from mxamp.casting.graph_pass import SCOPE_ATTR, Options, cast_graph
+from mxamp.casting.decisions import CastGraph
+from mxamp.casting.graph_pass import SCOPE_ATTR, Options, plan_graph
+from mxamp.casting.levels import Verdicts
 from mxamp.casting.policy import Policy
 from mxamp.checkpoint.deployment import downstream
 from mxamp.convert.casts import without_added_casts
@@ -36,6 +38,7 @@ class Plan(NamedTuple):
     checked: list[int]  # the heads that come before any selection
     tolerance: float
     may_hide_nan: bool  # unless its inputs and weights are of ordinary size
+    cast: CastGraph | None  # what the rules decided, in a scope
 
 
 def is_plannable(graph: Graph) -> bool:
@@ -56,12 +59,13 @@ def make_plan(
     params: Mapping[str, NDArray],
     policy: Policy | None,
     backends: Backends,
+    kept: Verdicts = frozenset(),
 ) -> Plan:
     plain = with_uncast_inputs(widened(without_added_casts(graph), {}), inputs)
     plain, checked = _with_checked_heads(plain)
     names: Collection[str] = params.keys()
     folded = with_batch_norm_folded(without_copies(plain), names)
-    reference, tolerance = plain, 1e-3
+    reference, tolerance, cast = plain, 1e-3, None
     if policy is not None:
         shapes = shapes_of({**inputs, **params})
         options = Options(
@@ -71,14 +75,17 @@ def make_plan(
             train_mode=False,
             shapes=shapes,
             parameters=names,
+            kept=kept,
         )
         # mxamp's own convolution takes in its rectifier, whose ceiling it has to see.
         folded = folded if backends.has_own_convolutions else with_clips_as_relu(folded, names)
-        folded = with_clips_restored(cast_graph(folded, options))
+        cast = plan_graph(folded, options)
+        folded = with_clips_restored(cast.graph)
         reference, tolerance = folded, 0.05  # fused layers round less often
     planned, constants = split_off_constants(folded, names)
     may_hide_nan = any(node.op in RECTIFIERS for node in plain.nodes)
-    return Plan(planned, constants, reference, len(graph.heads), checked, tolerance, may_hide_nan)
+    outputs = len(graph.heads)
+    return Plan(planned, constants, reference, outputs, checked, tolerance, may_hide_nan, cast)
 
 
 def _with_checked_heads(graph: Graph) -> tuple[Graph, list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Callable
 
@@ -13,6 +14,7 @@ from mxamp._mxnet.arrays import as_nd, at_least_float32
 from mxamp._mxnet.dtypes import LOW, dtype_of
 from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.messages import mxnet_cause
+from mxamp.casting import levels, probe
 from mxamp.convert.inference.fusion import FUSED, fused
 from mxamp.convert.inference.plan import Plan
 from mxamp.convert.inference.watching import Watch
@@ -71,6 +73,11 @@ class Runner:
                 return None
             outputs = self._run(inputs) if self._is_checked else self._run_checked(inputs)
         return outputs and outputs[: self._plan.outputs]
+
+    def review(self, watch: levels.Watch, inputs: dict[str, NDArray]) -> None:
+        """Measure the values that the plan would round, if that is due."""
+        if (cast := self._plan.cast) and cast.low_values:
+            probe.review(cast, watch, ChainMap(inputs, self._params), inputs, train_mode=False)
 
     def _run(self, inputs: Mapping[str, NDArray]) -> list[NDArray]:
         values = {**self._params, **self._prepared, **_widened(inputs)}
