@@ -27,6 +27,7 @@ from mxamp.casting import levels, scope
 from mxamp.casting.backends import backends_for
 from mxamp.casting.exclusion import Exclusion
 from mxamp.casting.graph_pass import depends_on_shapes, in_float32
+from mxamp.casting.policy import Policy
 from mxamp.casting.replay import emulated
 from mxamp.casting.scope import current_policy
 from mxamp.casting.weight_cache import WeightCache

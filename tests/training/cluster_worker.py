@@ -91,7 +91,7 @@ def run_switch(kvstore):
 
 
 def run_float16(kvstore):
-    """True gradients that float16 cannot hold, of sizes that would give each worker its own scale."""
+    """True gradients that float16 cannot hold, which would give each worker its own scale."""
     mxamp.init(auto=True)
     weight = parameter([0, 0], "float16")
     trainer = mx.gluon.Trainer([weight], "sgd", {"learning_rate": 2**20}, kvstore)
