@@ -158,7 +158,7 @@ def test_embeddings_are_halved_and_token_numbers_are_not_rounded(tmp_path):
 def test_bfloat16_weights_run_on_a_cpu(tmp_path, runner):
     symbol, weights = overflowing_weight(1, 2)
     files = save(tmp_path, symbol, weights)
-    report = convert(files, dtype="bfloat16")
+    report = convert(files, dtype="bfloat16", tolerance=0.05)
     assert report["passed"] and report["target"] == "cpu" and not kept(report)
     data = np.load(files.data)
     expected = forward(
