@@ -16,7 +16,7 @@ class _FirstModelBlock(ModelBlock):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         state["pooling_variant"] = state.pop("older_reading")
-        vars(self).update(state, _runners={})
+        self.__dict__.update(state, _runners={})
         object.__setattr__(self, "__class__", ModelBlock)
 
 

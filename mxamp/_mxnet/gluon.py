@@ -123,6 +123,12 @@ def make_cached_op(block: Any, symbol: Symbol, is_data: Sequence[bool]) -> Any:
     return mx.nd.CachedOp(same_kind(symbol, cached_symbol(block)), places + block._flags)
 
 
+def inlines(block: Any, operators: int) -> bool:
+    """Whether its CachedOp records a graph of so many operators as single calls (cached_op.cc)."""
+    flags = dict(block._flags)
+    return not flags.get("static_alloc") and operators <= int(flags.get("inline_limit", 2))
+
+
 def forward_op_hook(block: Any, cached_op: Any) -> None:
     if block._callback:
         cached_op._register_op_hook(block._callback, block._monitor_all)

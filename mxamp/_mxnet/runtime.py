@@ -69,6 +69,20 @@ def default_threads() -> int:
     return max(processors // 2, 1) if cpu.is_x86() else processors
 
 
+def present_as(executor: Any, symbol: Any) -> None:
+    """List an executor's arrays and name its outputs as `symbol` does, whatever graph it runs.
+
+    Modules and scripts find an array by its place. Any that `symbol` lacks come last.
+    """
+    executor.grad_arrays = executor.grad_arrays or [None] * len(executor.arg_arrays)
+    arguments, gradients, states = executor.arg_dict, executor.grad_dict, executor.aux_dict
+    names = dict.fromkeys([*symbol.list_arguments(), *arguments])
+    executor.arg_arrays = [arguments[name] for name in names]
+    executor.grad_arrays = [gradients[name] for name in names]
+    executor.aux_arrays = [states[name] for name in symbol.list_auxiliary_states()]
+    executor._output_dict = dict(zip(symbol.list_outputs(), executor.outputs))
+
+
 def copy_monitor(old: Any, new: Any) -> None:
     """Give one executor the callback that `Module.install_monitor` has given another."""
     new._monitor_callback, new._monitor_all = old._monitor_callback, old._monitor_all

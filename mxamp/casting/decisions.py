@@ -56,11 +56,14 @@ class Decision(NamedTuple):
     nodes: Sequence[tuple[str, str]]
     operands: Sequence[Entry] = ()  # in the graph on which shapes are inferred
     places: Sequence[Place] = ()  # of its nodes
+    is_left_to_mxnet: bool = False  # it could be compiled, but would not gain with its neighbours
 
     def layers(self, form: Form) -> list[Layer]:
         lowering, call = self.lowering, self.call
         dtype, kernel = lowering.precision, "MXNet"
-        if isinstance(lowering.substitute, Native):
+        if self.is_left_to_mxnet:
+            lowering = lowering._replace(reason="MXNet's float32 kernel is as fast as mxamp's")
+        elif isinstance(lowering.substitute, Native):
             kernel = f"mxamp {lowering.substitute.name}"
         elif dtype != "float32" and (self.backend.is_emulation or lowering.output.dtype != dtype):
             kernel = "MXNet, float32 on rounded values"

@@ -30,10 +30,12 @@ from mxamp.casting.lowering import (
 )
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
+from mxamp.casting.rules.compiled import Compiled
 from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.casting.rules.layouts import moving_channels
 from mxamp.casting.rules.registry import PATTERNS, Match
 from mxamp.casting.rules.unrolled import with_cells_rolled_up
+from mxamp.compiler.fusion import Part, fused
 from mxamp.graph.analyses import (
     after,
     awaiting_shape,
@@ -79,6 +81,7 @@ class Options:
     groups: Mapping[str, Backends] = field(default_factory=dict)  # by a node's `ctx_group`
     # False if some shapes come from later nodes or from data, which native operators cannot take.
     shapes_flow_forward: bool = True
+    is_inlined: bool = False  # MXNet records its nodes one by one, and can differentiate twice
     marks_layers: bool = False
     is_explained: bool = False  # the decisions get shapes even where they need none
     kept: Collection[tuple[Hashable, Kept]] = ()  # by place; see levels.py
@@ -123,7 +126,7 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
         return options.merging_scope(node) if has_products else None
 
     is_plain = not options.sparse and set(options.dtypes.values()).isdisjoint(["float64"])
-    if options.shapes and is_plain and not options.keeps_order:
+    if options.shapes and is_plain:
         graph = with_cells_rolled_up(graph, rolling_scope)
     cast = CastPass.run(graph, options)
     # Without shapes the graph is being converted for the user, and gains nothing but casts.
@@ -170,6 +173,8 @@ class CastPass:
         self._outputs, self._users = graph.used_outputs(), user_counts(graph)
         self._values: dict[Entry, Value] = {}
         self._decisions: dict[Node, list[Decision]] = {}
+        self._parts: dict[Node, Part] = {}
+        self._origins: dict[Node, Node] = {}  # of the parts, in the old graph
         self._casts: dict[Hashable, Entry] = {}
         self._shares: Counter[Hashable] = Counter()
         self._numbers = count()
@@ -219,6 +224,12 @@ class CastPass:
 
     def result(self) -> CastGraph:
         graph = rewritten(self._graph, self._replace, self._head)
+        if self._parts:
+            graph, replaced = fused(graph, self._parts)
+            for node in map(self._origins.__getitem__, self._parts.keys() - replaced):
+                self._decisions[node][-1] = self._decisions[node][-1]._replace(
+                    is_left_to_mxnet=True
+                )
         decisions = [each for found in self._decisions.values() for each in found]
         return CastGraph(graph, decisions, self._twin, self._shapes)
 
@@ -263,7 +274,9 @@ class CastPass:
             for i, (value, want) in enumerate(zip(inputs, lowering.inputs))
         ]
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
-        if lowering.substitute:
+        if isinstance(lowering.substitute, Compiled):
+            self._parts[new], self._origins[new] = lowering.substitute.part, node
+        elif lowering.substitute:
             new = self._substituted(new, lowering.substitute)
         sparse = any(value.sparse for value in inputs) and node.op not in table.DENSE_FROM_SPARSE
         if node.op == "cast_storage":
@@ -287,7 +300,9 @@ class CastPass:
         decisions = self._decisions[node] = []
         for match in [*self._matches(node), Match(node.op, attrs, node.inputs, [])]:
             decision = self._decide(node, match)
-            is_taken = decision.lowering.is_native or not match.absorbed
+            # A decomposition knows nothing of the nodes that a pattern has absorbed.
+            is_compiled = isinstance(decision.lowering.substitute, Compiled)
+            is_taken = (decision.lowering.is_native and not is_compiled) or not match.absorbed
             decisions.append(decision if is_taken else decision._replace(nodes=()))
             if is_taken:
                 break
@@ -307,7 +322,7 @@ class CastPass:
             return found if fits else None
 
         matches = (pattern(node, absorb) for pattern in (PATTERNS[node.op] if scope else ()))
-        return (x for x in matches if x and not (x.reorders and options.keeps_order))
+        return filter(None, matches)
 
     def _decide(self, node: Node, match: Match) -> Decision:
         options, operands = self._options, list(map(self._operand, match.inputs))
@@ -325,6 +340,7 @@ class CastPass:
             feeds_products=node in self._feeding_products,
             feeds_normalization=node in self._feeding_normalization,
             feeds_images=node in self._feeding_images,
+            may_need_second_derivative=options.is_inlined and options.training,
             keeps_order=options.keeps_order,
             is_attention=node in self._attention,
             kept=max(self._kept.get(place, Kept.NOTHING) for place in places),

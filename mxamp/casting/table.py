@@ -14,12 +14,12 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Matrix products: they take low inputs and sum in float32.
-PRODUCTS = _names("""
+PRODUCTS = names("""
     FullyConnected Convolution Convolution_v1 Deconvolution RNN
     dot batch_dot _linalg_gemm _linalg_gemm2
     _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt
@@ -28,12 +28,12 @@ PRODUCTS = _names("""
 """)
 
 # But on a GPU these two sum in float16, by cublasHgemmStridedBatched (dot_engine-inl.h).
-FLOAT16_SUMS = _names("batch_dot _npi_matmul")
+FLOAT16_SUMS = names("batch_dot _npi_matmul")
 # So they stay float32 there, as do the products that have no float16 kernel (la_op.h).
-LOW_IN_BFLOAT16_ONLY = FLOAT16_SUMS | _names("_linalg_gemm _linalg_gemm2")
+LOW_IN_BFLOAT16_ONLY = FLOAT16_SUMS | names("_linalg_gemm _linalg_gemm2")
 
 # These only move, select or zero values: the result is the same in any precision.
-EXACT = _names("""
+EXACT = names("""
     Reshape Flatten expand_dims squeeze transpose SwapAxis depth_to_space space_to_depth reverse
     slice slice_axis SliceChannel _split_v2 _copy BlockGrad zeros_like ones_like
     relu abs negative clip Activation Pooling
@@ -44,46 +44,55 @@ EXACT = _names("""
 """)
 
 # These keep the order of the values, and MXNet may make their output a view of their input.
-RESHAPES = _names("Reshape expand_dims squeeze _np_reshape _npx_reshape _np_squeeze")
+RESHAPES = names("Reshape expand_dims squeeze _np_reshape _npx_reshape _np_squeeze")
 
 # A value that only reaches matrix products, through these, may as well be low already.
-PASSES_ON = RESHAPES | _names("transpose SwapAxis _np_transpose Dropout")
+PASSES_ON = RESHAPES | names("transpose SwapAxis _np_transpose Dropout")
 # A product's sums need no rounding if they only reach the first of these, through the second.
-NORMALIZING = _names("softmax LayerNorm")
-BEFORE_NORMALIZING = _names("""
+NORMALIZING = names("softmax LayerNorm")
+BEFORE_NORMALIZING = names("""
     elemwise_add broadcast_add _npi_add Dropout where ones_like
     _mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar
 """)
 
 # Attention is a product, a softmax and a product, with scales, masks and dropout between them.
-SOFTMAX = _names("softmax SoftmaxActivation")
-AFTER_SOFTMAX = PASSES_ON | _names("elemwise_mul broadcast_mul _npi_multiply where _npi_where Cast")
-BEFORE_SOFTMAX = AFTER_SOFTMAX | BEFORE_NORMALIZING | _names("SequenceMask _contrib_div_sqrt_dim")
+SOFTMAX = names("softmax SoftmaxActivation")
+AFTER_SOFTMAX = PASSES_ON | names("elemwise_mul broadcast_mul _npi_multiply where _npi_where Cast")
+BEFORE_SOFTMAX = AFTER_SOFTMAX | BEFORE_NORMALIZING | names("SequenceMask _contrib_div_sqrt_dim")
 
 # These work on each value by itself, so the order of the axes is nothing to them.
-_POINTWISE = _names("""
+_POINTWISE = names("""
     Activation LeakyReLU Dropout relu _npx_relu clip sigmoid hard_sigmoid tanh _copy
     _plus_scalar _minus_scalar _rminus_scalar _mul_scalar _div_scalar
     _npi_add_scalar _npi_multiply_scalar _npi_true_divide_scalar
     elemwise_add elemwise_sub elemwise_mul broadcast_add broadcast_mul _npi_add _npi_multiply
 """)
 # mxamp's forms of these take images that have their channels last.
-ON_IMAGES = _names("Convolution Deconvolution BatchNorm Pooling Concat")
+ON_IMAGES = names("Convolution Deconvolution BatchNorm Pooling Concat")
+
+# Of the operators that mxamp can compile, MXNet differentiates only these twice.
+TWICE_DIFFERENTIABLE = names("""
+    relu sigmoid tanh exp expm1 log log2 log10 log1p sqrt rsqrt square reciprocal negative abs sin
+    cos clip _copy elemwise_add add_n _plus_scalar _minus_scalar _rminus_scalar
+    _npx_relu _npx_sigmoid _npi_tanh _npi_exp _npi_expm1 _npi_log _npi_log2 _npi_log10 _npi_log1p
+    _npi_sqrt _npi_square _npi_reciprocal _npi_negative _npi_absolute _npi_sin _npi_cos
+    _npi_add_scalar _npi_subtract_scalar _npi_rsubtract_scalar _contrib_div_sqrt_dim
+""")
 
 # These have no backward operator: the gradient of their result is also that of their inputs.
-HANDS_GRADIENT_ON = _names("elemwise_add _contrib_round_ste _contrib_sign_ste")
+HANDS_GRADIENT_ON = names("elemwise_add _contrib_round_ste _contrib_sign_ste")
 
 # Their result is dense, whatever their inputs are.
-DENSE_FROM_SPARSE = _names("dot Embedding _contrib_SparseEmbedding FullyConnected take")
+DENSE_FROM_SPARSE = names("dot Embedding _contrib_SparseEmbedding FullyConnected take")
 
 # One rounding for each value, and no growth beyond a small factor.
-ROUND_ONCE = _names("Dropout LeakyReLU elemwise_add elemwise_sub _contrib_div_sqrt_dim")
+ROUND_ONCE = names("Dropout LeakyReLU elemwise_add elemwise_sub _contrib_div_sqrt_dim")
 
 # These sum in float32 (cudnn_batch_norm-inl.h, pool.cuh), to a result the size of their terms.
-SUM_IN_FLOAT32 = _names("BatchNorm Pooling")
+SUM_IN_FLOAT32 = names("BatchNorm Pooling")
 
 # Of the three sets above, those with several inputs, which must agree on the widest type.
-SEVERAL_INPUTS = _names("""
+SEVERAL_INPUTS = names("""
     Concat stack _rnn_param_concat _maximum _minimum elemwise_add elemwise_sub
     _npi_concatenate _npi_stack _npi_hstack _npi_vstack _npi_dstack _npi_column_stack
 """)
@@ -96,23 +105,26 @@ CONDITIONAL_FLOAT32 = (
 )
 
 # Loss layers that ignore the gradient that reaches them, or add their own to it.
-LOSS_LAYERS = _names("""
+LOSS_LAYERS = names("""
     SoftmaxOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput
     SVMOutput MakeLoss make_loss IdentityAttachKLSparseReg
 """)
 
 # Explicit casts and copies, checks, and updates that write into their inputs: a cast would
 # undo what the caller asked for. Optimizer operators are recognised by their suffix.
-_AS_CALLED = _names("""
+_AS_CALLED = names("""
     Cast amp_cast amp_multicast cast_storage _copyto _sparse_retain _set_value
     all_finite multi_all_finite multi_sum_sq reset_arrays shape_array size_array
     lamb_update_phase1 lamb_update_phase2 mp_lamb_update_phase1 mp_lamb_update_phase2
 """)
 
-BATCH_NORMS = _names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU")
+BATCH_NORMS = names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU")
+
+# The positions of inputs that choose among values, and may be integers.
+INDEX_INPUTS = {"pick": (1,), "SequenceMask": (1,), "where": (0,), "_npi_where": (0,)}
 
 # Inputs that are never narrowed, even when an override makes their operator low.
-_WIDE_INPUT_NAMES = _names("""
+_WIDE_INPUT_NAMES = names("""
     label labels index indices condition rois length sequence_length data_lengths label_lengths
     valid_length moving_mean moving_var
 """)
@@ -123,7 +135,7 @@ _WIDE_INPUTS_OF = {
 }
 
 # Their parameters stay float32 under `cast_model`.
-NORMALISATION = BATCH_NORMS | _names("LayerNorm GroupNorm InstanceNorm")
+NORMALISATION = BATCH_NORMS | names("LayerNorm GroupNorm InstanceNorm")
 
 
 def is_exact(op: str, attrs: Mapping[str, Any]) -> bool:

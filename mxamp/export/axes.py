@@ -9,7 +9,8 @@ from mxamp._mxnet import mx
 from mxamp.checkpoint.deployment import downstream
 from mxamp.checkpoint.labels import label_shapes
 from mxamp.export.inference import Misfit, ShapeInference, ShapeTable, is_shaped_by_data
-from mxamp.export.operation import UnknownShape, Unsupported
+from mxamp.export.operation import UnknownShape
+from mxamp.graph.attributes import Unsupported
 from mxamp.graph.ir import Entry, Graph
 from mxamp.graph.shapes import Shape, Shapes
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Callable, NamedTuple, Union
 
-from mxamp._mxnet.operators import attribute_defaults
 from mxamp.export.builder import Attribute, Builder, OnnxNode, Subgraph
-from mxamp.graph.ir import Entry, Graph, Node, integers
+from mxamp.graph.attributes import AttributeReader, Unsupported
+from mxamp.graph.ir import Entry, Graph
 
 import numpy
 
@@ -21,10 +20,6 @@ Operand = Union[str, int, float, Sequence[int], numpy.ndarray]
 Extent = Union[int, str]
 
 END = 2**63 - 1  # of an axis, for Slice
-
-
-class Unsupported(Exception):
-    """An attribute or operand without a translation."""
 
 
 class UnknownShape(Unsupported):
@@ -42,59 +37,22 @@ class Surroundings(NamedTuple):
     extents: dict[str, tuple[Entry, range]]  # the values that hold some axes of an entry's shape
 
 
-def attribute_text(node: Node, key: str) -> str | None:
-    """An attribute, or else the default that MXNet declares; None if it has no value."""
-    text = node.attrs.get(key, attribute_defaults(node.op).get(key) or "None").strip("' ")
-    return None if text == "None" else {"true": "1", "false": "0"}.get(text.lower(), text)
-
-
-class Operation:
-    """Calling it emits a node. It records which attributes were read, so that none is ignored."""
+class Operation(AttributeReader):
+    """Calling it emits a node."""
 
     def __init__(self, output: Entry, inputs: list[str], around: Surroundings) -> None:
-        self.node, self.inputs, self.around = output.node, inputs, around
+        super().__init__(output.node)
+        self.inputs, self.around = inputs, around
         self.dtypes = [around.types[entry] for entry in self.node.inputs]
         self.dtype = around.types[output]  # of the first output that is used
-        self.read: set[str] = set()
         self._builder, self._axes, self._output = around.builder, around.axes, output
 
     @property
     def x(self) -> str:
         return self.inputs[0]
 
-    # Attributes.
-
-    def text(self, key: str) -> str | None:
-        self.read.add(key)
-        return attribute_text(self.node, key)
-
-    def flag(self, key: str) -> bool:
-        return self.text(key) == "1"
-
-    def integer(self, key: str) -> int:
-        return self.integers(key)[0]
-
-    def integers(self, key: str) -> list[int]:
-        return integers(self.text(key) or "")
-
-    def number(self, key: str) -> float:
-        return self.numbers(key)[0]
-
-    def numbers(self, key: str) -> list[float]:
-        return [float(part) for part in self._parts(key)]
-
-    def optional_integers(self, key: str) -> list[int | None]:
-        return [None if part == "None" else int(part) for part in self._parts(key)]
-
     def axis(self, key: str = "axis", operand: int = 0) -> int:
         return self.integer(key) % self.rank(operand)
-
-    def without_effect(self, *keys: str) -> None:
-        """These attributes change nothing that MXNet computes for inference, in this case."""
-        self.read.update(keys)
-
-    def _parts(self, key: str) -> list[str]:
-        return [part.rstrip("L") for part in re.findall(r"[^\s,()\[\]]+", self.text(key) or "")]
 
     # Shapes. Those of the samples must not get into the graph, unless they are pinned.
 

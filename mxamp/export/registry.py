@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple, Union
 
-from mxamp.export.operation import Operation, attribute_text
+from mxamp.export.operation import Operation
 from mxamp.export.untranslated import reason_for
+from mxamp.graph.attributes import attribute_text
 from mxamp.graph.ir import Entry, Node
 
 Translate = Callable[[Operation], Union[str, list[str]]]

@@ -7,21 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import dtype_of
-from mxamp._mxnet.operators import attribute_defaults
 from mxamp.checkpoint.deployment import downstream
 from mxamp.export.axes import Axes, Dimension
 from mxamp.export.builder import Builder, Initializer, OnnxNode, Port
 from mxamp.export.inference import all_types
 from mxamp.export.obstacles import obstacles, refusal
-from mxamp.export.operation import (
-    Operation,
-    Surroundings,
-    UnknownShape,
-    Unsupported,
-    attribute_text,
-)
+from mxamp.export.operation import Operation, Surroundings, UnknownShape
 from mxamp.export.registry import TRANSLATORS
 from mxamp.export.simplify import simplified
+from mxamp.graph.attributes import Unsupported
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.running import to_numpy
 from mxamp.verify.selections import Cut
@@ -134,8 +128,8 @@ class Translation:
         if op.dtype == "bfloat16":
             raise Unsupported("a result in bfloat16")
         result = TRANSLATORS[node.op].translate(op)
-        if unread := [key for key in node.attrs if key not in op.read and _matters(node, key)]:
-            raise Unsupported(", ".join(f"{key}={node.attrs[key]}" for key in unread))
+        op.without_effect(*HINTS)
+        op.refuse_unread()
         if output in self._graph_heads:
             self._axes.shape(output)  # the file has to declare it
         return [result] if isinstance(result, str) else result
@@ -151,12 +145,3 @@ def _first_ones(
         for node, text in unshaped.items()
         if after.isdisjoint(entry.node for entry in node.inputs)
     }
-
-
-def _matters(node: Node, key: str) -> bool:
-    """Whether MXNet's operator reads this attribute, and finds something else than its default."""
-    if key in HINTS or key not in attribute_defaults(node.op):
-        return False
-    texts = (attribute_text(each, key) for each in (node, Node(node.op, node.name)))
-    given, default = ((text or "").strip("()[] ").replace(" ", "") for text in texts)
-    return given != default

@@ -12,6 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import Symbol, mx
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, NAME_OF_CODE, name_of
+from mxamp._util.ordering import depth_first
 
 
 @dataclass(eq=False, repr=False)
@@ -65,7 +66,7 @@ class Graph:
     def __init__(self, heads: Sequence[Entry], attrs: Mapping[str, Any] | None = None) -> None:
         self.heads = list(heads)
         self.attrs = dict(attrs or {})
-        self.nodes = _depth_first(self.heads)
+        self.nodes = depth_first((head.node for head in self.heads), _sources)
 
     @classmethod
     def from_symbol(cls, symbol: Symbol) -> Graph:
@@ -152,18 +153,5 @@ class Graph:
         return {e: FLOAT32 if t is None else name_of(t) for e, t in zip(entries, found)}
 
 
-def _depth_first(heads: Sequence[Entry]) -> list[Node]:
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Entry]]] = [(None, iter(heads))]
-    while stack:
-        node, pending = stack[-1]
-        source = next((entry.node for entry in pending if entry.node not in seen), None)
-        if source is not None:
-            seen.add(source)
-            stack.append((source, iter(source.inputs)))
-        else:
-            stack.pop()
-            if node is not None:
-                order.append(node)
-    return order
+def _sources(node: Node) -> list[Node]:
+    return [entry.node for entry in node.inputs]

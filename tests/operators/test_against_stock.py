@@ -66,7 +66,7 @@ def encoder(kind):
         nn.LayerNorm(),
     )
     lengths = np.random.randint(1, LENGTH, BATCH * HEADS)
-    ops = {"matmul", "softmax", "layer_norm", "activation"}
+    ops = {"matmul", "softmax", "layer_norm", "fused"}
     return Model(function, *layers), [(BATCH, LENGTH, WIDTH), lengths], ops
 
 
@@ -89,7 +89,7 @@ def products():
         weights = F.Dropout(F.softmax(F.broadcast_add(bias, scores)), 0.3)
         return F.relu(F.batch_dot(weights, x, transpose_a=True) + 0.1)
 
-    return Model(function, dense()), [(32, LENGTH, WIDTH), (1, LENGTH, LENGTH)], {"matmul", "add"}
+    return Model(function, dense()), [(32, LENGTH, WIDTH), (1, LENGTH, LENGTH)], {"matmul", "fused"}
 
 
 def many_axes():
@@ -245,7 +245,6 @@ def test_training_agrees(name, flags, grad_req, form):
         want = passes[1][key] + (grad_req == "add") * passes[0][key]
         assert np.linalg.norm(got - want) < 3 * form[1] * (np.linalg.norm(want) + 0.01 * largest)
     if flags == {}:  # the profiler cuts short the names of operators that run in bulk
-        ops -= {"activation"} if form[0] == "fastest" else set()  # MXNet's GELU is as fast
         assert {f"_mxamp_{op}" for op in ops} <= set(ran)
 
 
@@ -290,13 +289,10 @@ def test_attention_is_one_operator_between_its_products(kind, form):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda F, x: F.softmax(x, axis=1),
         lambda F, x: F.softmax(x, dtype="float32"),
         lambda F, x: F.Dropout(x, 0.5, axes=(1,)),
-        lambda F, x: F.LayerNorm(x, F.ones(64), F.ones(64), axis=1),
-        lambda F, x: F.broadcast_mul(
-            *F.LayerNorm(x, F.ones(64), F.ones(64), output_mean_var=True)[:2]
-        ),
+        lambda F, x: F.pick(x, F.ones((64, 64)), mode="wrap"),
+        lambda F, x: F.LayerNorm(x, F.ones(64), F.ones(64), output_mean_var=True)[1],
         lambda F, x: F.linalg.gemm2(x, x, axis=0, transpose_b=True),
         lambda F, x: F.dot(x, x),
         lambda F, x: F.cast(F.softmax(F.cast(x, "float64")), "float32"),

@@ -130,14 +130,14 @@ def test_the_channels_stay_last_through_a_prelu():
     net.hybridize()
     with mxamp.autocast("bfloat16"), operators_run() as ran, autograd.record():
         net(nd.ones((6, 5, 14, 12))).wait_to_read()
-    assert ran["_mxamp_prelu"] and ran["_mxamp_batch_norm"] and not ran["_mxamp_transpose"]
+    assert ran["_mxamp_fused"] and ran["_mxamp_batch_norm"] and not ran["_mxamp_transpose"]
 
 
 def test_gradients_of_several_users_are_not_summed_by_mxnet():
     mxamp.init("bfloat16")
     with operators_run() as ran:
         trained("sum-of-three", {}, "write")
-    assert ran["_mxamp_add"] and not ran["add_n"]
+    assert ran["_mxamp_fused"] and not ran["add_n"]
 
 
 @pytest.mark.parametrize("frozen", ["", ".*beta", ".*gamma"])

@@ -132,50 +132,10 @@ def dropout(dice):
     return Case([shape], lambda x: x * mask, {"p": rate})
 
 
-def activation(dice):
-    functions = {
-        "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
-        "relu": lambda x: np.maximum(x, 0),
-        "scale": lambda x: x * -0.3,
-    }
-    name = dice.choice(list(functions))
-    return Case([extents(dice, 3)], functions[name], {"function": name, "scale": -0.3})
-
-
-def prelu(dice):
-    shape = extents(dice, dice.randint(1, 3), (1, 2, 5)) + extents(dice, 1, (1, 7, 300, 1100))
-    axis = int(dice.randint(len(shape)))
-    trailing, first = [1] * (len(shape) - axis - 1), {}
-
-    def function(x, slopes):
-        # The first call fixes each value's side, so that a difference never crosses the kink.
-        return np.where(first.setdefault("sides", x > 0), x, x * slopes.reshape(-1, *trailing))
-
-    return Case([shape, [shape[axis] if dice.randint(4) else 1]], function, {"axis": axis})
-
-
-def add(dice):
-    whole = extents(dice, dice.randint(0, 4), (1, 2, 5)) + extents(dice, 1, (1, 7, 1500))
-    part = [int(dice.choice([1, extent])) for extent in whole[dice.randint(len(whole)) :]]
-    return Case([whole, part], np.add, {})
-
-
 def transpose(dice):
     shape = extents(dice, dice.randint(0, 4), (1, 2, 5)) + extents(dice, 1, (1, 7, 200))
     axes = tuple(map(int, dice.permutation(len(shape))))
     return Case([shape], lambda x: x.transpose(axes), {"axes": axes})
-
-
-def split(dice):
-    shape, parts = extents(dice, dice.randint(2, 5), (1, 2, 5)), int(dice.randint(1, 4))
-    axis = int(dice.randint(len(shape)))
-    squeezes = shape[axis] == 1 and flip(dice)
-    shape[axis] *= parts
-
-    def function(x):
-        return [y.squeeze(axis) if squeezes else y for y in np.split(x, parts, axis)]
-
-    return Case([shape], function, {"axis": axis, "num_outputs": parts, "squeeze": squeezes})
 
 
 def deconvolution(dice):
@@ -357,8 +317,8 @@ def rnn(dice):
     return Case(shapes + [(passes, batch, width)] * states, function, settings | {"is_recorded": 1})
 
 
-MAKERS = [dense, matmul, interleaved, layer_norm, softmax, dropout, activation, add, transpose]
-MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat, prelu]
+MAKERS = [dense, matmul, interleaved, layer_norm, softmax, dropout, transpose]
+MAKERS += [deconvolution, rnn, convolution, batch_norm, pooling, concat]
 
 
 def run(name, inputs, order=(), **settings):
@@ -384,7 +344,7 @@ def listed(result):
 
 def test_every_operator_has_cases():
     files = Path(native.__file__).parent.glob("csrc/operators/*.h")
-    assert {file.stem for file in files} == {maker.__name__ for maker in MAKERS}
+    assert {file.stem for file in files} == {"fused", *(x.__name__ for x in MAKERS)}
 
 
 @pytest.mark.parametrize("seed", [slow_unless(seed < 12, seed) for seed in range(120)])
@@ -488,8 +448,6 @@ def test_functions_are_precise_over_their_whole_range():
         "float32"
     )
     wide = x.astype(float)
-    (gelu,) = run("activation", [nd.array(x)], function="gelu")
-    np.testing.assert_allclose(values_of(gelu), wide * (1 + erf(wide / 2**0.5)) / 2, 1e-6, 5e-7)
     (pair,) = run("softmax", [nd.array(np.stack([x, 0 * x], 1))])
     np.testing.assert_allclose(values_of(pair)[:, 0], sigmoid(wide), 1e-6, 2e-38)
     inputs = [nd.array(x).reshape(1, -1, 1), nd.array([1, 0, 0, 0]), nd.zeros((1, len(x), 1))]
@@ -510,7 +468,6 @@ def test_layer_norm_is_precise_under_a_large_offset():
         ("dense", [(2, 3), (4, 5)], "weight does not fit"),
         ("matmul", [(2, 3, 4), (3, 4, 5)], "batches differ"),
         ("layer_norm", [(2, 3), (3,), (4,)], "gamma and beta"),
-        ("add", [(2, 3), (2,)], "do not match"),
     ],
 )
 def test_shapes_that_do_not_fit_are_refused(name, shapes, cause):

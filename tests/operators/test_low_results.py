@@ -79,7 +79,7 @@ def test_a_feed_forward_block_stays_low_and_may_be_differentiated_again(dtype, i
     net = initialised(dense(4 * WIDTH), nn.GELU(), nn.Dropout(0.2), dense(in_units=4 * WIDTH))
     for _ in range(2):  # under "fastest", the second time follows what the first has remembered
         ran = assert_agrees(lambda x: net(x * 1), net, dtype, passes=2)
-        assert (ran["_mxamp_activation"], ran["_mxamp_dropout"], ran["amp_cast"]) == (1, 1, 7)
+        assert (ran["_mxamp_fused"], ran["_mxamp_dropout"], ran["amp_cast"]) == (1, 1, 7)
 
 
 @pytest.mark.parametrize("by_init", [False, True])
@@ -107,7 +107,7 @@ def test_what_python_writes_into_a_result_counts():
         nd.ones(hidden.shape).detach().copyto(hidden.detach())
         return net[2](net[1](hidden))
 
-    assert assert_agrees(function, net)["_mxamp_activation"] == 1
+    assert assert_agrees(function, net)["_mxamp_fused"] == 1
 
 
 def test_a_kept_array_is_lent_only_once():

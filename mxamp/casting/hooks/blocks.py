@@ -20,6 +20,7 @@ from mxamp._mxnet.gluon import (
     dtype_and_request,
     forward_op_hook,
     has_sparse_grad,
+    inlines,
     is_overwritten_by_backward,
     make_cached_op,
 )
@@ -141,6 +142,7 @@ class _Variants:
         self._by_shapes: dict[tuple[_Setting, tuple[Shape, ...]], _Plan] = {}
         self._by_graph: dict[tuple[str, bool], _Variant] = {}
         self._unchanged, self._operators = shortcut.Unchanged(), _operators_of(graph)
+        self._is_inlined = inlines(block, len(graph.nodes) - len(self._names))
         self._fingerprint = graph.fingerprint()
         self._cache_in_use: WeightCache | None = None
         self._lock = threading.RLock()  # several threads may serve one model
@@ -320,6 +322,7 @@ class _Variants:
             training=setting.training,
             train_mode=setting.train_mode,
             keeps_order=False,
+            is_inlined=self._is_inlined,
             marks_layers=is_stepwise,
             is_explained=setting.is_explained,
             kept=setting.kept,

@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import Context, NDArray, Symbol, mx
 from mxamp._mxnet.dtypes import FLOAT32, name_of
-from mxamp._mxnet.runtime import copy_monitor, without_fusion
+from mxamp._mxnet.runtime import copy_monitor, present_as, without_fusion
 from mxamp._util.mixins import Mixin, mix_in
 from mxamp.casting import levels, loss_layers, probe, scope
 from mxamp.casting.backends import Backends, backends_for, cpu_backends
@@ -57,7 +57,6 @@ def bind_executor(
     planner = _Planner(group, index, inputs, policy)
     plan = planner.plan_for({desc.name: desc.shape for desc in inputs})
     group.symbol = plan.symbol
-    group.arg_names = group.symbol.list_arguments()
     group.grad_req[loss_layers.SCALE_VARIABLE] = "null"
     try:
         with planner.binding(group.symbol):
@@ -86,7 +85,7 @@ class _Planner:
     """Casts a Module's symbol for one device, and for any shapes of its inputs."""
 
     def __init__(self, group: Any, index: int, inputs: Sequence[Any], policy: Policy) -> None:
-        symbol = group.symbol
+        symbol = self.symbol = group.symbol
         shapes = {desc.name: desc.shape for desc in inputs}
         dtypes = {desc.name: name_of(desc.dtype) for desc in inputs}
         # Shapes and types cannot be inferred backwards through a cast, so parameters get theirs.
@@ -215,6 +214,7 @@ class _PlannedExecutor(Mixin):
 
 def _planned(executor: Any, planner: _Planner, plan: _Plan) -> Any:
     mix_in(executor, _PlannedExecutor)
+    present_as(executor, planner.symbol)
     executor.mxamp_planner, executor.mxamp_plan = planner, plan
     return executor
 

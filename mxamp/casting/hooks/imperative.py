@@ -19,6 +19,7 @@ from mxamp._mxnet.arrays import (
 from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated
+from mxamp._mxnet.record import recorded_operator
 from mxamp.casting import loss_layers, scope, table
 from mxamp.casting.backends import backends_for
 from mxamp.casting.backends.interface import Backend
@@ -31,11 +32,21 @@ from mxamp.casting.policy import Policy, Role, wide_positions
 from mxamp.casting.rules import lower
 from mxamp.casting.rules.digits import NO_LAYER
 from mxamp.casting.rules.registry import FASTER_ALONE
+from mxamp.compiler.fragments import DECOMPOSITIONS
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node, is_set
 from mxamp.kernels.operators import NATIVE_PREFIX
 
 Run = Callable[[Sequence[NDArray], Any], Any]
+_FIRST_ORDER = (
+    "_CachedOp",
+    "Convolution",
+    "Deconvolution",
+    "BatchNorm",
+    "Pooling",
+    "RNN",
+    "Reshape",
+)
 
 
 def run_operator(
@@ -49,10 +60,23 @@ def run_operator(
         for array in inputs:  # this is Gluon's zero_grad, whose operator knows no bfloat16
             fill_zeros(array)
         return []
-    policy, exclusions = scope.policy_for_owner(), scope.current_exclusions()
-    tap = scope.thread.tap if out is None and scope.thread.owner.is_model is not False else None
+    policy = scope.policy_for_owner()
+    result = _run_watched(policy, op, attrs, run, inputs, out)
     if policy and policy.dtype == FASTEST and out is None:
-        run = partial(_noting_weights, run, inputs)
+        weights.note_result(inputs, result)
+    return result
+
+
+def _run_watched(
+    policy: Policy | None,
+    op: str,
+    attrs: Mapping[str, Any],
+    run: Run,
+    inputs: Sequence[NDArray],
+    out: Any,
+) -> Any:
+    exclusions = scope.current_exclusions()
+    tap = scope.thread.tap if out is None and scope.thread.owner.is_model is not False else None
     if not (tap or (policy and (exclusions or scope.thread.observer))):
         return _run_under(policy, op, attrs, run, inputs, out)
     layer = owners.name_of_operator()
@@ -69,14 +93,6 @@ def run_operator(
     is_low = policy is not None and policy.role(op, attrs) is Role.LOW
     outputs = tap(scope.Operation(layer, op, attrs, is_low, op), inputs, run_listed)
     return outputs if results and isinstance(results[0], list) else outputs[0]
-
-
-def _noting_weights(
-    run: Run, originals: Sequence[NDArray], inputs: Sequence[NDArray], out: None
-) -> Any:
-    result = run(inputs, out)
-    weights.note_result(originals, result)
-    return result
 
 
 def _run_under(
@@ -158,6 +174,9 @@ def run_cast(
     operands = [_operand(x, dtype, is_recording, is_product) for x, dtype in zip(inputs, dtypes)]
     use = Call(op, attrs, operands, is_recording, False, mx.autograd.is_training())
     kept = low_results.kept_array_of(inputs)
+    has_history = is_recording and op in table.TWICE_DIFFERENTIABLE
+    if has_history and kept is None and not _is_past_first_order(inputs[0]):
+        use = use._replace(may_need_second_derivative=True)
 
     def lowered(use: Call) -> tuple[Lowering | None, Lowering]:
         low = None
@@ -166,7 +185,7 @@ def run_cast(
         return low, low or lower(backend, policy, use)
 
     low, lowering = lowered(use)
-    goes_by_shapes = lowering.reason != NO_LAYER
+    goes_by_shapes = lowering.reason != NO_LAYER and not has_history
     if policy.dtype == FASTEST and op in table.PRODUCTS and lowering.is_low:
         goes_by_shapes, judged = False, weights.judged(use, inputs, backend.dtype)
         if judged != use:
@@ -209,6 +228,13 @@ def run_cast(
         is_narrowed = (dtype_of(y), dtype_of(target)) == (FLOAT32, "bfloat16")
         call("_copyto", converted(y, "bfloat16") if is_narrowed else y, out=target)
     return out
+
+
+def _is_past_first_order(array: NDArray) -> bool:
+    """Whether the operator that made it has no second derivative, so that none is lost after it."""
+    op = recorded_operator(array) or ""
+    is_compiled = op in DECOMPOSITIONS and op not in table.TWICE_DIFFERENTIABLE
+    return is_compiled or op.startswith(NATIVE_PREFIX) or op in _FIRST_ORDER
 
 
 def shared_weight(backend: Backend, array: NDArray) -> NDArray:

@@ -25,7 +25,7 @@ from mxamp.casting.rules.site import BFLOAT16, REAL
 MIN_VALUES = 2**19  # on fewer, the casts would cost more time than the memory is worth
 _MAX_AXES = 4  # amp_cast fails on some arrays with more
 # The backward passes of these do not read their result, so the next layer may overwrite it.
-_LENDERS = ("dense", "matmul", "activation", "dropout")
+_LENDERS = ("dense", "matmul", "fused", "dropout")
 
 
 class _Latest(NamedTuple):

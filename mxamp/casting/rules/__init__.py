@@ -12,7 +12,7 @@ from mxamp._mxnet.dtypes import FASTEST, FLOAT32, LOW
 from mxamp.casting import table
 from mxamp.casting.backends.cpu import Cpu
 from mxamp.casting.backends.emulation import Emulation
-from mxamp.casting.backends.interface import Backend
+from mxamp.casting.backends.interface import Backend, Platform
 from mxamp.casting.lowering import Call, Kept, Lowering, ValueType
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import (  # noqa: F401 (importing a family registers its rules)
@@ -31,6 +31,7 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     products,
     recurrent,
 )
+from mxamp.casting.rules.compiled import as_program
 from mxamp.casting.rules.float16_sums import product_with_float16_sums
 from mxamp.casting.rules.registry import GPU_REPAIRS, REPAIRS, RULES
 from mxamp.casting.rules.site import Site, lowered
@@ -108,4 +109,5 @@ def _by_rules(site: Site) -> Lowering:
     for rule in RULES.get((site.backend.platform, site.call.op), ()):
         if lowering := rule(site):
             return lowering
-    return defaults.by_role(site)
+    on_cpu = site.backend.platform is Platform.CPU
+    return (on_cpu and as_program(site)) or defaults.by_role(site)

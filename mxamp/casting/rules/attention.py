@@ -22,6 +22,8 @@ def _softmax(site: Site) -> Lowering | None:
     attrs, has_lengths = site.attrs, site.flag("use_length")
     if not site.can_be_native(indices=[1] * has_lengths) or not site.is_last_axis("axis"):
         return None
+    if site.call.op == "log_softmax" and not has_lengths:
+        return None  # the compiler joins it with the loss that reads it
     scores, masking = site.shapes[0], "length" if has_lengths else attrs.get("masking", "")
     rate = dropout_rate(site, attrs["dropout"]) if "dropout" in attrs else 0.0
     temperature = float(attrs["temperature"]) if site.has("temperature") else 1.0
@@ -106,7 +108,7 @@ def _attention_weights(node: Node, absorb: Surroundings, takes_mask: bool) -> Ma
         attrs["masking"] = "zero"
     if scaling := step_back(scores, *SCALINGS, uses=uses):
         attrs["scale"], scores = scale_of(scaling.op, scaling.attrs), scaling.inputs[0]
-    return Match("softmax", attrs, [scores, *masks], absorbed, uses > 1) if absorbed else None
+    return Match("softmax", attrs, [scores, *masks], absorbed) if absorbed else None
 
 
 def _constant_like(where: Node, absorb: Surroundings) -> list[Node]:

@@ -98,5 +98,5 @@ def _with_rectifier(node: Node, absorb: Surroundings) -> Match | None:
     for branch, residual in (total.inputs, total.inputs[::-1]) if total else ():
         if total and (norm := absorb(branch, "BatchNorm")):
             attrs, inputs = {**norm.attrs, CLIPPING: clipping}, [*norm.inputs, residual]
-            return Match(norm.op, attrs, inputs, [total, norm], branch != total.inputs[0])
+            return Match(norm.op, attrs, inputs, [total, norm])
     return None

@@ -48,7 +48,7 @@ def _fully_connected(site: Site) -> Lowering | None:
     least = NEGLIGIBLE_WORK if site.reads_bfloat16 else _MIN_WORK_TO_CAST
     if work < least and not (site.backend.rounds or has_low_weight):
         return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-    if site.call.may_need_second_derivative and not has_low_weight:
+    if site.call.may_need_second_derivative and not (has_low_weight or site.call.in_graph):
         reason = "its input has a gradient, and a gradient penalty could not pass through bfloat16"
         return site.run_in(WIDE, reason, "hybridize, if there is no such penalty")
     # Inference in a graph casts each weight once. MXNet's kernel also keeps it reordered, which

@@ -9,10 +9,11 @@ from typing import Any
 from mxamp.casting.backends.interface import Platform
 from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.policy import Role
+from mxamp.casting.rules.compiled import as_program
 from mxamp.casting.rules.convolution import narrowed
 from mxamp.casting.rules.defaults import FOLLOWS
 from mxamp.casting.rules.registry import rule
-from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, MIN_VALUES_ALONE, REAL, WIDE, Site
+from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES_ALONE, REAL, WIDE, Site
 from mxamp.graph.ir import integers
 
 SCALINGS = ("_mul_scalar", "_div_scalar", "_npi_multiply_scalar", "_npi_true_divide_scalar")
@@ -38,10 +39,8 @@ def _among_own_operators(site: Site) -> Lowering | None:
     are_fit = all((x.is_channels_last or is_alone) and x.dtype == BFLOAT16 for x in site.operands)
     if not (are_fit and site.can_be_native() and len(set(site.shapes)) == 1):
         return None
-    if site.call.op != "Activation":
-        return site.native("add", REAL, FOLLOWS) if site.role else None
-    is_relu = site.attrs["act_type"] == "relu" and site.role
-    return site.native("activation", REAL, FOLLOWS, function="relu") if is_relu else None
+    is_exact = site.attrs.get("act_type", "relu") == "relu" and site.role
+    return as_program(site, REAL, FOLLOWS) if is_exact else None
 
 
 @rule("LeakyReLU")
@@ -50,7 +49,7 @@ def _gelu(site: Site) -> Lowering | None:
     if site.attrs.get("act_type") != "gelu" or site.operands[0].is_blocked:
         return None
     is_fit = site.reads_bfloat16 and site.role and site.can_be_native()
-    return site.native("activation", REAL, FOLLOWS, function="gelu") if is_fit else None
+    return as_program(site, REAL, FOLLOWS) if is_fit else None
 
 
 @rule("Activation", "LeakyReLU", "elemwise_add")
@@ -64,7 +63,7 @@ def _on_onednn(site: Site) -> Lowering | None:
 def _relu(site: Site) -> Lowering | None:
     """oneDNN's ReLU turns NaN into 0, which this operator does not do in float32."""
     if site.role is Role.FOLLOW and site.reads_bfloat16 and site.can_be_native():
-        return site.native("activation", REAL, FOLLOWS, function="relu")
+        return as_program(site, REAL, FOLLOWS)
     lowering = followed(site) if site.call.op == "relu" else None
     return lowering and lowering._replace(inputs=[WIDE], substitute=_relu_in_float32)
 
@@ -76,13 +75,8 @@ def _relu_in_float32(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, An
 @rule(*SCALINGS, "_contrib_div_sqrt_dim")
 def _scaling(site: Site) -> Lowering | None:
     """A query on its way to the scores."""
-    if not (site.reads_bfloat16 and site.call.feeds_products and site.can_be_native()):
-        return None
-    if site.call.op in SCALINGS:
-        scale = scale_of(site.call.op, site.attrs)
-    else:
-        scale = 1 / math.sqrt(site.shapes[0][-1])
-    return site.native("activation", REAL, FOLLOWS, function="scale", scale=scale)
+    is_fit = site.reads_bfloat16 and site.call.feeds_products
+    return as_program(site, REAL, FOLLOWS) if is_fit else None
 
 
 def scale_of(op: str, attrs: Mapping[str, Any]) -> float:
@@ -95,8 +89,10 @@ def scale_of(op: str, attrs: Mapping[str, Any]) -> float:
 @rule("Dropout", alone=True)
 def _dropout(site: Site) -> Lowering | None:
     rate = dropout_rate(site, site.attrs)
-    if rate == 0 and site.reads_bfloat16 and site.role and site.can_be_native():
-        return site.native("activation", REAL, FOLLOWS, function="scale", scale=1.0)
+    if rate == 0:
+        return as_program(
+            site, REAL if site.reads_bfloat16 and site.role else WIDE, FOLLOWS, "_copy"
+        )
     # Among dense layers that are called by themselves, MXNet's can carry a gradient penalty.
     is_among_dense = not site.call.in_graph and len(site.operands[0].shape or ()) == 2
     if not rate or (site.call.training and is_among_dense) or not site.can_be_native():
@@ -117,19 +113,3 @@ def dropout_rate(site: Site, attrs: Mapping[str, Any]) -> float | None:
         return 0.0
     # In float32, a smaller rate keeps everything.
     return rate if drops and 1e-6 < rate < 1 and not integers(str(attrs.get("axes"))) else None
-
-
-@rule("broadcast_add", "elemwise_add", "_npi_add")
-def _add(site: Site) -> Lowering | None:
-    """The sum is float32, so that a residual stream does not gather a rounding in each layer."""
-    if not site.call.in_graph or not site.can_be_native():
-        return None
-    order = sorted((0, 1), key=lambda i: (-site.operands[i].size, -len(site.shapes[i])))
-    if site.call.keeps_order and order != [0, 1]:
-        return None
-    whole, part = (site.shapes[i] for i in order)
-    fits = len(part) <= len(whole) and all(p in (1, w) for p, w in zip(part[::-1], whole[::-1]))
-    is_large = math.prod(whole) >= 8 * MIN_VALUES and not any(x.is_blocked for x in site.operands)
-    # MXNet adds float32 arrays of one shape quickly, and keeps neither for the backward pass.
-    gains = part != whole or any(operand.dtype == BFLOAT16 for operand in site.operands)
-    return site.native("add", WIDE, _FASTER, order) if fits and is_large and gains else None

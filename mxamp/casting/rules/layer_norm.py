@@ -42,8 +42,7 @@ def _after_residual(node: Node, absorb: Surroundings) -> Match | None:
     for data, branch in (total.inputs, total.inputs[::-1]):
         if dropout := absorb(branch, "Dropout"):
             inputs = [data, *node.inputs[1:], dropout.inputs[0]]
-            return Match(
-                node.op, {**node.attrs, "dropout": dropout.attrs}, inputs, [total, dropout], True
-            )
+            attrs = {**node.attrs, "dropout": dropout.attrs}
+            return Match(node.op, attrs, inputs, [total, dropout])
     data, branch = total.inputs
-    return Match(node.op, node.attrs, [data, *node.inputs[1:], branch], [total], reorders=True)
+    return Match(node.op, node.attrs, [data, *node.inputs[1:], branch], [total])

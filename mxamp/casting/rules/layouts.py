@@ -8,6 +8,7 @@ from mxamp.casting import table
 from mxamp.casting.backends.interface import Backend, Platform
 from mxamp.casting.lowering import Lowering, ValueType
 from mxamp.casting.policy import Role
+from mxamp.casting.rules.compiled import as_program
 from mxamp.casting.rules.convolution import BLOCK
 from mxamp.casting.rules.defaults import FOLLOWS
 from mxamp.casting.rules.elementwise import followed
@@ -121,15 +122,7 @@ def _transpose(site: Site) -> Lowering | None:
 
 @rule("SliceChannel")
 def _split(site: Site) -> Lowering | None:
-    if not (_stays_low(site) and site.can_be_native()):
-        return None
-    axis, parts = int(site.attrs.get("axis", 1)), int(site.attrs["num_outputs"])
-    squeezes = site.flag("squeeze_axis")
-    if squeezes and len(site.shapes[0]) == 1:
-        return None
-    return _moved(
-        site, "split", axis=axis % len(site.shapes[0]), num_outputs=parts, squeeze=squeezes
-    )
+    return as_program(site, REAL, FOLLOWS) if site.call.in_graph and _stays_low(site) else None
 
 
 def _stays_low(site: Site) -> bool:

@@ -10,20 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mxamp.casting.lowering import Apply, Lowering
-from mxamp.casting.rules.registry import repair, rule
-from mxamp.casting.rules.site import FASTER_IN_FLOAT32, WIDE, Site
-
-
-@rule("LeakyReLU")
-def _prelu(site: Site) -> Lowering | None:
-    if not (_is_prelu_in_graph(site) and site.can_be_native() and site.has_values_for_native()):
-        return None
-    data, slopes = site.shapes
-    if len(data) < 2 or tuple(slopes) not in ((1,), (data[1],)):
-        return None
-    is_last = site.operands[0].is_channels_last
-    lowering = site.native("prelu", WIDE, FASTER_IN_FLOAT32, axis=len(data) - 1 if is_last else 1)
-    return lowering._replace(takes_channels_last=(0,) * is_last, is_channels_last=is_last)
+from mxamp.casting.rules.registry import repair
+from mxamp.casting.rules.site import Site
 
 
 @repair("LeakyReLU", on_gpu_too=True)

@@ -23,7 +23,6 @@ class Match(NamedTuple):
     attrs: Mapping[str, Any]
     inputs: list[Entry]
     absorbed: list[Node]
-    reorders: bool = False  # a walk through the graph meets its inputs in another order
 
 
 class Surroundings(Protocol):

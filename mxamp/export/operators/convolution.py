@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from mxamp.export.operation import END, Operation, Unsupported
+from mxamp.export.operation import END, Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 import numpy
 

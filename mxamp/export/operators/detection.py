@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from mxamp.export.operation import Operation, Unsupported
+from mxamp.export.operation import Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 import numpy
 

@@ -6,8 +6,9 @@ import math
 from functools import partial, reduce
 from typing import Callable
 
-from mxamp.export.operation import Operand, Operation, Unsupported
+from mxamp.export.operation import Operand, Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 import numpy
 

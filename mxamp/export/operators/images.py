@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from mxamp.export.operation import END, Operation, Unsupported
+from mxamp.export.operation import END, Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 # OpenCV's interpolations, by the number that MXNet passes to it.
 _INTERPOLATIONS = {"0": "nearest", "1": "linear", "2": "cubic"}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import string
 
-from mxamp.export.operation import Operation, Unsupported
+from mxamp.export.operation import Operation
 from mxamp.export.operators.reductions import reduced, variance
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 _KINDS = {f"_np_{name}": f"Reduce{name.title()}" for name in ("sum", "prod", "max", "min")}
 _KINDS.update(_npi_mean="ReduceMean", _np_any="ReduceMax", _np_all="ReduceMin")

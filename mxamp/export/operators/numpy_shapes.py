@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from mxamp.export.operation import END, Extent, Operation, Unsupported
+from mxamp.export.operation import END, Extent, Operation
 from mxamp.export.operators.shapes import split_along
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 
 @translates("_np_reshape", order=("C",))

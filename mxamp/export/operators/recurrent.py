@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from mxamp.export.operation import END, Operation, Unsupported
+from mxamp.export.operation import END, Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 # For each mode: ONNX's operator, and for each of its gates the position among MXNet's.
 _MODES = {

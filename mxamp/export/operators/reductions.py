@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from mxamp.export.operation import Operation, Unsupported
+from mxamp.export.operation import Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 _REDUCTIONS = {name: f"Reduce{name.title()}" for name in ("sum", "mean", "prod", "max", "min")}
 

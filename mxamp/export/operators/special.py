@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import NormalDist
 
-from mxamp.export.operation import Operation, Unsupported
+from mxamp.export.operation import Operation
 from mxamp.export.registry import translates
+from mxamp.graph.attributes import Unsupported
 
 import numpy
 

@@ -7,10 +7,11 @@
 #define MXAMP_EXPORT extern "C" __attribute__((visibility("default")))
 
 // MXNet's type codes.
-enum Dtype { kFloat32 = 0, kFloat64 = 1, kFloat16 = 2, kInt32 = 4, kInt64 = 6, kBfloat16 = 12 };
+enum Dtype { kFloat32, kFloat64, kFloat16, kInt32 = 4, kInt64 = 6, kBool, kBfloat16 = 12 };
 
 static inline int64_t item_size(int dtype) {
-  return dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2;
+  if (dtype == kFloat64 || dtype == kInt64) return 8;
+  return dtype == kFloat32 || dtype == kInt32 ? 4 : dtype == kBool ? 1 : 2;
 }
 
 // A tensor's arrays, and where a run starts in them. The two places differ for a sparse gradient.

@@ -7,6 +7,9 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
+#include <numeric>
+#include <sstream>
 
 #include "operator.h"
 #include "products.h"
@@ -22,6 +25,10 @@ namespace {
 #include "operators/support/multiply.h"
 #include "operators/support/convolving.h"
 #include "operators/support/copies.h"
+#include "operators/support/primitives.h"
+#include "operators/support/programs.h"
+#include "operators/support/tiles.h"
+#include "operators/support/stages.h"
 #include "all_operators.h"
 
 template <class Op>

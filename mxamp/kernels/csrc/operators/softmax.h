@@ -49,7 +49,7 @@ struct Op : Operator {
   void backward(const Tensors& in, const Tensors&, const Gradients& grads) override {
     const Values heads = grads.of_outputs[0], result = grads.of_inputs[0];
     if (in.size() > 1 && grads.of_inputs[1].data) {
-      memset(grads.of_inputs[1].data, 0, product_of(in[1].shape) * bytes_of(in[1].dtype));
+      fill_zeros(grads.of_inputs[1], product_of(in[1].shape));
     }
     if (!result) return;
     in_parallel(rows, 4 * width, [&](int64_t row, int64_t end) {
@@ -103,16 +103,11 @@ struct Op : Operator {
     } else {
       MXAMP_EACH(i, n) logits[i] = x[i] * by;
     }
-    float largest = -INFINITY, sum = 0, subnormals = 0;
+    float largest = -INFINITY, sum = 0;
     MXAMP_EACH(i, n, reduction(max : largest)) largest = logits[i] > largest ? logits[i] : largest;
-    MXAMP_EACH(i, n, reduction(+ : sum, subnormals)) {
+    MXAMP_EACH(i, n, reduction(+ : sum)) {
       logits[i] = (logits[i] - largest) * cold;
       sum += p[i] = exponential(logits[i]);
-      subnormals += gives_subnormal(logits[i]) ? 1.f : 0.f;
-    }
-    // The fast exponential gives 0 for subnormal results, whose logarithms a script may take.
-    for (int64_t i = 0; subnormals > 0 && i < n; ++i) {
-      if (gives_subnormal(logits[i])) p[i] = expf(logits[i]);
     }
     const float share = 1.f / sum;
     MXAMP_EACH(i, n) p[i] *= share;
@@ -120,15 +115,11 @@ struct Op : Operator {
     return {n, mask, sum};
   }
 
-  static bool gives_subnormal(float logit) { return fabsf(logit + 95.5f) < 8.5f; }
-
   int64_t length_of(const Tensor& lengths, int64_t row) const {
     const int64_t length = lengths.dtype == kInt64 ? static_cast<int64_t*>(lengths.data)[row]
                                                    : static_cast<int32_t*>(lengths.data)[row];
     return std::min(std::max<int64_t>(length, 0), width);
   }
-
-  static int64_t bytes_of(int dtype) { return dtype == kInt64 ? 8 : dtype == kBfloat16 ? 2 : 4; }
 
   bool takes(int input, int dtype) const override {
     return input == 1 && masking == "length" ? dtype == kInt32 || dtype == kInt64

@@ -20,12 +20,6 @@ struct Op : Operator {
     if (grads.of_inputs[0].data) permute(grads.of_outputs[0], inverse, grads.of_inputs[0]);
   }
 
-  static Shape permuted(const Shape& items, const Shape& order) {
-    Shape result;
-    for (int64_t axis : order) result.push_back(items[axis]);
-    return result;
-  }
-
   static void permute(const Tensor& from, const Shape& order, const Tensor& to) {
     copy_strided(to.shape, {from, permuted(dense_strides(from.shape), order)},
                  {to, dense_strides(to.shape)});

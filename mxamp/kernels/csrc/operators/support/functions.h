@@ -1,16 +1,43 @@
 // Functions of one value without branches or calls, so that loops over them vectorise.
 // Each is right to a few units of float32's last place, and gives NaN for NaN.
 
-// Results below float32's smallest normal number are 0.
+// ln 2 in two parts, of which the first times a small integer is exact.
+const float kLogTwo = 0.693359375f, kLogTwoRest = -2.12194440e-4f;
+
 MXAMP_INLINE float exponential(float x) {
+  // An underflow takes some CPUs a hundred cycles, so a masked score must not compute one.
+  const bool vanishes = x < -104.f;
+  const float bounded = vanishes ? 0.f : x > 89.f ? 89.f : x;
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-  const float shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
-  // ln 2 in two parts, of which the first times `n` is exact.
-  const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const float shifted = bounded * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
+  const float r = bounded - n * kLogTwo - n * kLogTwoRest;
   const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
   const float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
-  const float result = series * from_bits((bits_of(shifted) + 127) << 23);
-  return x < -87.f ? 0.f : x > 88.f ? INFINITY : result;
+  // The power of two comes in two factors, since it may lie outside the normal numbers.
+  const uint32_t both = bits_of(shifted) + 2 * 127, half = both >> 1;
+  return vanishes ? 0.f : series * from_bits(half << 23) * from_bits((both - half) << 23);
+}
+
+MXAMP_INLINE float exponential_minus_one(float x) {
+  const float tail = 1.f / 120 + x * (1.f / 720 + x * (1.f / 5040 + x * (1.f / 40320)));
+  const float series = x + x * x * (0.5f + x * (1.f / 6 + x * (1.f / 24 + x * tail)));
+  return fabsf(x) < 0.5f ? series : exponential(x) - 1.f;
+}
+
+MXAMP_INLINE float logarithm(float x) {
+  // x is 2^n times a number between the root of a half and the root of two.
+  const uint32_t root = 0x3f3504f3, bits = bits_of(x < FLT_MIN ? x * 8388608.f : x) - root;
+  const float n = float(int32_t(bits) >> 23) - (x < FLT_MIN ? 23.f : 0.f);
+  const float m = from_bits((bits & 0x7fffff) + root), s = (m - 1.f) / (m + 1.f), z = s * s;
+  const float series = s * (2.f + z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9)))));
+  const float result = n * kLogTwo + (series + n * kLogTwoRest);
+  return x > 0.f ? (x < INFINITY ? result : x) : x == 0.f ? -INFINITY : NAN;
+}
+
+MXAMP_INLINE float logarithm_of_one_plus(float x) {
+  // The quotient makes up for the digits that the sum has lost.
+  const float sum = 1.f + x, result = logarithm(sum) * (x / (sum - 1.f));
+  return sum == 1.f || sum == INFINITY ? x : result;
 }
 
 MXAMP_INLINE float sigmoid(float x) { return 1.f / (1.f + exponential(-x)); }
@@ -25,16 +52,27 @@ MXAMP_INLINE float hyperbolic_tangent(float x) {
 
 MXAMP_INLINE float rectified(float x) { return x <= 0.f ? 0.f : x; }
 
-struct Normal {
-  float cumulative, density;
-};
-
-// By formula 7.1.26 of Abramowitz and Stegun, whose absolute error is below 1e-7 here.
-MXAMP_INLINE Normal standard_normal(float x) {
-  const float bell = exponential(-0.5f * x * x), t = 1.f / (1.f + 0.231641888f * fabsf(x));
+// Away from 0 by formula 7.1.26 of Abramowitz and Stegun, whose absolute error is 1.5e-7.
+MXAMP_INLINE float error_function(float x) {
+  const float s = x * x, t = 1.f / (1.f + 0.3275911f * fabsf(x));
+  const float tail = -1.f / 42 + s * (1.f / 216 + s * (-1.f / 1320));
+  const float series = 1.12837917f * x * (1.f + s * (-1.f / 3 + s * (0.1f + s * tail)));
   const float terms =
       0.254829592f +
       t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
-  const float tail = 0.5f * t * terms * bell;
-  return {x < 0.f ? tail : 1.f - tail, 0.398942280f * bell};
+  return s < 0.25f ? series : copysignf(1.f - t * terms * exponential(-s), x);
+}
+
+const float kLargestAngle = 1e6f;
+
+// The sine of `x` plus so many quarter turns, for angles up to kLargestAngle.
+MXAMP_INLINE float sine(float x, int quarters) {
+  const float shifted = x * 0.636619772f + 12582912.f;
+  const double n = shifted - 12582912.f;
+  const float r = x - n * 1.5707963267341256 - n * 6.077100506506192e-11, s = r * r;
+  const float odd = r + r * s * (-1.f / 6 + s * (1.f / 120 + s * (-1.f / 5040 + s / 362880)));
+  const float tail = -1.f / 720 + s * (1.f / 40320 + s * (-1.f / 3628800));
+  const float even = 1.f + s * (-0.5f + s * (1.f / 24 + s * tail));
+  const uint32_t quadrant = bits_of(shifted) + quarters;
+  return from_bits(bits_of(quadrant & 1 ? even : odd) ^ (quadrant & 2) << 30);
 }

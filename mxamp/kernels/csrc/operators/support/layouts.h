@@ -12,6 +12,12 @@ Shape dense_strides(const Shape& shape) {
   return strides;
 }
 
+Shape permuted(const Shape& items, const Shape& order) {
+  Shape result;
+  for (int64_t axis : order) result.push_back(items[axis]);
+  return result;
+}
+
 // Where item number `index` of the first `axes` axes of `shape` lies.
 int64_t offset_of(int64_t index, const Shape& shape, const Shape& strides, size_t axes) {
   int64_t offset = 0;

@@ -1,0 +1,5 @@
+"""MXNet's operators in terms of primitives, a family a file. Importing a family enters it."""
+
+from mxamp.compiler.decompositions import activations, arithmetic, norms, reductions, views
+
+__all__ = ["activations", "arithmetic", "norms", "reductions", "views"]
