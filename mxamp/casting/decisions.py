@@ -171,8 +171,8 @@ def attention_weights(graph: Graph) -> set[Node]:
     return after(graph, lambda x: x.op in table.SOFTMAX, lambda x: x.op in table.AFTER_SOFTMAX)
 
 
-def attention_products(graph: Graph) -> set[Node]:
-    """The products that take a softmax, and those whose results that softmax is of."""
+def attention_nodes(graph: Graph) -> set[Node]:
+    """The products that take a softmax, that softmax, and the products whose results it is of."""
     weights = attention_weights(graph)
     products = {node for node in graph.nodes if node.op in table.PRODUCTS}
     second = {node for node in products if any(entry.node in weights for entry in node.inputs)}
@@ -182,7 +182,7 @@ def attention_products(graph: Graph) -> set[Node]:
         lambda x: x in taken and x.op in table.SOFTMAX,
         lambda x: x.op in table.BEFORE_SOFTMAX,
     )
-    return second | (first & products)
+    return second | taken | (first & products)
 
 
 def _multiplications(call: Call) -> int:

@@ -16,7 +16,7 @@ from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW
 from mxamp.casting import table
 from mxamp.casting.backends import Backends
 from mxamp.casting.backends.interface import Backend, before_reshape
-from mxamp.casting.decisions import CastGraph, Decision, Place, attention_products
+from mxamp.casting.decisions import CastGraph, Decision, Place, attention_nodes
 from mxamp.casting.gradient_sums import APART_ATTR, with_a_copy_for_each_user, with_private_inputs
 from mxamp.casting.lowering import (
     Call,
@@ -35,6 +35,7 @@ from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.casting.rules.layouts import moving_channels
 from mxamp.casting.rules.registry import PATTERNS, Match
 from mxamp.casting.rules.unrolled import with_cells_rolled_up
+from mxamp.compiler.attention import with_attention_joined
 from mxamp.compiler.fusion import Part, fused
 from mxamp.graph.analyses import (
     after,
@@ -129,6 +130,7 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
     if options.shapes and is_plain:
         graph = with_cells_rolled_up(graph, rolling_scope)
     cast = CastPass.run(graph, options)
+    cast.graph = with_attention_joined(cast.graph)
     # Without shapes the graph is being converted for the user, and gains nothing but casts.
     if options.shapes and not options.backends.float16.runs_on_cpu and not options.marks_layers:
         cast.graph = with_casts_apart_from_rectifiers(cast.graph)
@@ -181,7 +183,7 @@ class CastPass:
         self._weights = made_of(graph, options.parameters)
         parameters = {node for node in graph.variables if node.name in options.parameters}
         self._learnt = self._weights & after(graph, parameters.__contains__, lambda _: True)
-        self._attention = attention_products(graph)
+        self._attention = attention_nodes(graph)
         self._places: dict[Node, Place] = {
             node: (len(graph.nodes), position) for position, node in enumerate(graph.nodes)
         }

@@ -76,7 +76,7 @@ class Call(NamedTuple):
     may_need_second_derivative: bool = False
     keeps_order: bool = False  # a substitute must take the operands in the order given
     is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy
-    is_attention: bool = False  # a product that makes the scores, or takes their softmax
+    is_attention: bool = False  # it makes the scores or their softmax, or takes that
     kept: Kept = Kept.NOTHING
 
     @property

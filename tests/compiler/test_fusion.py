@@ -63,7 +63,7 @@ def random_formula(seed):
         dice, values = random.Random(seed), [(x, y.ndim) for x, y in zip(arrays, inputs)]
         unread = list(range(len(values)))
         for _ in range(dice.randint(3, 14)):
-            places = [dice.choice(unread + [*range(len(values))]) for _ in range(2)]
+            places = [dice.choice([*unread, *range(len(values))]) for _ in range(2)]
             (a, rank), (b, other_rank) = (values[place] for place in places)
             kind, axis = dice.randrange(6), dice.randrange(rank)
             axes = tuple({axis, dice.randrange(rank)})
@@ -134,7 +134,7 @@ ONE_OPERATOR = {
 @pytest.mark.parametrize("name", ONE_OPERATOR)
 def test_what_becomes_one_operator(name, monkeypatch):
     monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
-    inputs = [normal(6, 8, 12, 20)]
+    inputs = [normal(6, 8, 32, 22)]
     found, ran = by_compiler(ONE_OPERATOR[name], inputs)
     assert ran[FUSED] == ran[f"_backward_{FUSED}"] == 1
     assert_close(found, by_single_calls(ONE_OPERATOR[name], inputs), 3e-5)
@@ -192,7 +192,7 @@ def test_an_output_that_no_loss_reads_spoils_no_gradient():
 
 
 def test_nor_does_a_single_call_below_a_stopped_gradient():
-    x = nd.zeros((300, 300))
+    x = nd.zeros((400, 400))
     x.attach_grad()
     with mxamp.autocast("fastest"), autograd.record(), operators_run() as ran:
         loss = x + nd.BlockGrad(nd.log(nd.broadcast_mul(x, x)))
@@ -219,7 +219,7 @@ def test_a_module_needs_no_gradient_for_outputs_that_have_none():
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_a_gradient_penalty_through_a_large_activation_still_works(hybrid, monkeypatch):
     monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
-    block, x = Formula(lambda F, x: F.tanh(F.sigmoid(x))), nd.array(normal(300, 300))
+    block, x = Formula(lambda F, x: F.tanh(F.sigmoid(x))), nd.array(normal(400, 400))
     block.hybridize(hybrid)
     x.attach_grad()
     found = []

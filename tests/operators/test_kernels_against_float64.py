@@ -343,8 +343,9 @@ def listed(result):
 
 
 def test_every_operator_has_cases():
+    """tests/compiler has those of the operators that its passes make."""
     files = Path(native.__file__).parent.glob("csrc/operators/*.h")
-    assert {file.stem for file in files} == {"fused", *(x.__name__ for x in MAKERS)}
+    assert {file.stem for file in files} == {"fused", "attention", *(x.__name__ for x in MAKERS)}
 
 
 @pytest.mark.parametrize("seed", [slow_unless(seed < 12, seed) for seed in range(120)])

@@ -15,6 +15,8 @@ _SUMS = ("broadcast_add", "elemwise_add", "_npi_add")
 _PRODUCTS = ("broadcast_mul", "elemwise_mul", "_npi_multiply")
 # Shorter rows leave most of each vector unused.
 _MIN_WIDTH = 8
+# From this many keys on, computing attention's scores again takes less time than storing them.
+_LONG = 256
 
 
 @rule("softmax", "log_softmax", alone=True)
@@ -34,7 +36,8 @@ def _softmax(site: Site) -> Lowering | None:
     is_low = site.call.feeds_products and (site.reads_bfloat16 or _is_for_bfloat16(site))
     # For the plainest form in float32, MXNet has a oneDNN kernel that is faster than ours.
     has_extras = masking or rate or "scale" in attrs or site.has("temperature") or len(scores) > 4
-    if not (has_extras or is_low or site.reads_bfloat16):
+    is_long = site.call.is_attention and scores[-1] >= _LONG
+    if not (has_extras or is_low or is_long or site.reads_bfloat16):
         return None
     reason = "mxamp's kernel is faster than MXNet's"
     reason += "; it computes in float32, and only matrix products read it" * is_low
@@ -48,6 +51,7 @@ def _softmax(site: Site) -> Lowering | None:
         temperature=temperature,
         fill=float(attrs.get("fill", 0)),
         p=rate,
+        is_long=is_long,
     )
 
 

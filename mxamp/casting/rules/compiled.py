@@ -20,19 +20,25 @@ _REASON = "it computes in float32, in one pass with its neighbours"
 _INDEX_TYPES = ("int32", "int64", "bool")
 _MAX_INDEX = 2**24  # a program holds indices in float32
 
-# MXNet runs these in oneDNN's layouts, or without a pass over all values. They only join others.
-_FREE = frozenset({"elemwise_add", "BlockGrad", "_copy", "pick", "zeros_like", "ones_like"})
-_FREE_ACTIVATIONS = ("relu", "leaky")
-# These run near the speed of memory, so only two together gain.
-_QUICK = table.names("""
-    elemwise_sub elemwise_mul add_n negative _npi_negative square _npi_square SliceChannel _split_v2
-    _plus_scalar _minus_scalar _rminus_scalar _mul_scalar _npi_add_scalar _npi_subtract_scalar
-    _npi_rsubtract_scalar _npi_multiply_scalar
+# What a program gains over MXNet's kernel is measured by benchmarks/operators.py.
+# These take several times as long in MXNet, and so does any operator that broadcasts.
+_SLOW = table.names("""
+    exp expm1 log log2 log10 log1p sin cos erf rsqrt sigmoid tanh _power_scalar
+    _npi_exp _npi_expm1 _npi_log _npi_log2 _npi_log10 _npi_log1p _npi_sin _npi_cos _npx_sigmoid
+    _npi_tanh _npi_power_scalar sum mean max min norm _np_sum _npi_mean _np_max _np_min
+    LayerNorm InstanceNorm GroupNorm L2Normalization softmax softmin log_softmax SoftmaxActivation
+""")
+_SLOW_ACTIVATIONS = ("tanh", "selu", "prelu")
+_BROADCASTING = ("broadcast_", "_npi_add", "_npi_subtract", "_npi_multiply", "_npi_true_divide")
+# MXNet runs these on oneDNN's kernels, or without a pass over all values. They only join others.
+_FAST = table.names("""
+    Activation LeakyReLU elemwise_add pick BlockGrad _copy zeros_like ones_like SequenceMask
 """)
 # For inference, MXNet can do these inside the convolution before them.
 _AFTER_CONVOLUTION = frozenset({"Activation", "LeakyReLU", "relu", "clip", "elemwise_add"})
 
-FASTER_ALONE.update(DECOMPOSITIONS.keys() - _FREE - _QUICK)
+FASTER_ALONE.update(_SLOW, ["Activation", "LeakyReLU"])
+FASTER_ALONE.update(x for x in DECOMPOSITIONS if x.startswith(_BROADCASTING) and "scalar" not in x)
 
 
 @dataclass(frozen=True)
@@ -105,17 +111,21 @@ def as_program(
 
 
 def _gain(site: Site, op: str) -> float:
-    kind, call = site.attrs.get("act_type", "leaky" if op == "LeakyReLU" else ""), site.call
+    """The other operators run near the speed of memory, so only two of them together gain."""
+    call, kind = site.call, site.attrs.get("act_type")
     if kind == "prelu" and call.in_graph:
         return WORTHWHILE  # MXNet's own gets the slopes' gradient wrong there
     size = max(operand.size for operand in site.operands)
-    if op in _FREE or kind in _FREE_ACTIVATIONS:
+    if size < (2 * MIN_VALUES if call.in_graph else 4 * MIN_VALUES_ALONE):
         return 0
-    if size < (2 * MIN_VALUES if call.in_graph else 2 * MIN_VALUES_ALONE):
-        return 0
-    if op in ("softmax", "log_softmax") and site.is_last_axis("axis") and not call.training:
-        return 0  # oneDNN's forward pass is as fast
-    return 1 if op in _QUICK else WORTHWHILE
+    share = 1 if size >= MIN_VALUES_ALONE else 0.5
+    if op in ("softmax", "log_softmax") and site.is_last_axis("axis"):
+        # On oneDNN, only the backward pass of the logarithm is slow.
+        return share * WORTHWHILE * (op == "log_softmax" and call.training)
+    broadcasts = op.startswith(_BROADCASTING) and len(set(site.shapes)) > 1
+    if op in _SLOW or kind in _SLOW_ACTIVATIONS or broadcasts:
+        return share * WORTHWHILE
+    return 0 if op in _FAST else share
 
 
 def _with_channels_last(fragment: Fragment, operands: Sequence[int], results: bool) -> Fragment:

@@ -41,8 +41,8 @@ def _matmul(site: Site) -> Lowering | None:
     if not (is_native and min(len(a), len(b)) >= 2 and is_plain and has_rank and is_matrix_axis):
         return None
     work = math.prod(a) * b[-2 if flags["transpose_b"] else -1]
-    scale = float(site.attrs.get("alpha", 1))
-    return _if_faster(site, site.native_product("matmul", work, "it", scale=scale, **flags), work)
+    settings = {"scale": float(site.attrs.get("alpha", 1)), "is_batched": len(a) == len(b), **flags}
+    return _if_faster(site, site.native_product("matmul", work, "it", **settings), work)
 
 
 @rule(*(f"{_INTERLEAVED}{x}_{y}" for x in ("selfatt", "encdec") for y in ("qk", "valatt")))

@@ -51,8 +51,9 @@ def selu(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    below = 0.5 + 0.5 * erf(x * math.sqrt(0.5))
-    return (x * below).with_slope(x, below + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+    z = x * math.sqrt(0.5)
+    below = 0.5 + 0.5 * erf(z)
+    return (x * below).with_slope(x, below + z * exp(-(z * z)) * math.pi**-0.5)
 
 
 _ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include <algorithm>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <numeric>
@@ -22,13 +23,10 @@ namespace {
 #include "operators/support/layouts.h"
 #include "operators/support/images.h"
 #include "operators/support/masks.h"
+#include "operators/support/softmaxing.h"
 #include "operators/support/multiply.h"
 #include "operators/support/convolving.h"
 #include "operators/support/copies.h"
-#include "operators/support/primitives.h"
-#include "operators/support/programs.h"
-#include "operators/support/tiles.h"
-#include "operators/support/stages.h"
 #include "all_operators.h"
 
 template <class Op>

@@ -19,6 +19,14 @@ int mxnet_threads() {
 
 int own_threads() { return chosen > 0 ? chosen : mxnet_threads(); }
 
+bool is_in_team() {
+#ifdef _OPENMP
+  return omp_in_parallel();
+#else
+  return false;
+#endif
+}
+
 static void set_threads(int count) {
 #ifdef _OPENMP
   omp_set_num_threads(count);

@@ -6,6 +6,8 @@
 int mxnet_threads();
 // The count that Python has set, or else MXNet's.
 int own_threads();
+// Whether the calling thread shares its work with others already.
+bool is_in_team();
 
 // While it lives, OpenMP code that this thread calls, such as oneDNN's, uses `count` threads.
 class TeamSize {

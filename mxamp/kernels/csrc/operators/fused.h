@@ -1,5 +1,12 @@
 // Any number of pointwise, broadcast and reducing operators as one: (inputs...). mxamp/compiler/
 // writes its `program`, which serves all shapes that broadcast in the same way.
+
+// Each header builds on those above it.
+#include "support/primitives.h"
+#include "support/programs.h"
+#include "support/tiling.h"
+#include "support/stages.h"
+
 struct Op : Operator {
   explicit Op(const Attributes& attrs)
       : program(program_of(attrs.text("program"))), tensors(program.tensors.size()) {}

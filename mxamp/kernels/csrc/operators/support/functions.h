@@ -4,18 +4,33 @@
 // ln 2 in two parts, of which the first times a small integer is exact.
 const float kLogTwo = 0.693359375f, kLogTwoRest = -2.12194440e-4f;
 
+// e^x is `fraction` times a power of two, whose exponent is in the low bits of `power`.
+struct Exponential {
+  float fraction;
+  uint32_t power;
+};
+
+MXAMP_INLINE Exponential split_exponential(float x) {
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  const float shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
+  const float r = x - n * kLogTwo - n * kLogTwoRest;
+  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  return {1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail))), bits_of(shifted)};
+}
+
+// For x from -87 to 88, where the result is a normal number.
+MXAMP_INLINE float moderate_exponential(float x) {
+  const Exponential parts = split_exponential(x);
+  return parts.fraction * from_bits((parts.power + 127) << 23);
+}
+
 MXAMP_INLINE float exponential(float x) {
   // An underflow takes some CPUs a hundred cycles, so a masked score must not compute one.
   const bool vanishes = x < -104.f;
-  const float bounded = vanishes ? 0.f : x > 89.f ? 89.f : x;
-  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-  const float shifted = bounded * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
-  const float r = bounded - n * kLogTwo - n * kLogTwoRest;
-  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  const float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
+  const Exponential parts = split_exponential(vanishes ? 0.f : 89.f < x ? 89.f : x);
   // The power of two comes in two factors, since it may lie outside the normal numbers.
-  const uint32_t both = bits_of(shifted) + 2 * 127, half = both >> 1;
-  return vanishes ? 0.f : series * from_bits(half << 23) * from_bits((both - half) << 23);
+  const uint32_t both = parts.power + 2 * 127, half = both >> 1;
+  return vanishes ? 0.f : parts.fraction * from_bits(half << 23) * from_bits((both - half) << 23);
 }
 
 MXAMP_INLINE float exponential_minus_one(float x) {
@@ -47,7 +62,8 @@ MXAMP_INLINE float hyperbolic_tangent(float x) {
   const float s = x * x;
   const float series =
       x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
-  return s < 0.09f ? series : 1.f - 2.f / (exponential(2.f * x) + 1.f);
+  const float growth = moderate_exponential(2.f * (10.f < fabsf(x) ? 10.f : fabsf(x)));
+  return s < 0.09f ? series : copysignf(1.f - 2.f / (growth + 1.f), x);
 }
 
 MXAMP_INLINE float rectified(float x) { return x <= 0.f ? 0.f : x; }
@@ -60,7 +76,8 @@ MXAMP_INLINE float error_function(float x) {
   const float terms =
       0.254829592f +
       t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
-  return s < 0.25f ? series : copysignf(1.f - t * terms * exponential(-s), x);
+  const float bell = moderate_exponential(25.f < s ? -25.f : -s);
+  return s < 0.25f ? series : copysignf(1.f - t * terms * bell, x);
 }
 
 const float kLargestAngle = 1e6f;

@@ -87,7 +87,7 @@ class Buffer : public Values {
 
 // `work` counts values that take a few cycles each.
 int threads_for(int64_t work) {
-  if (work < (1 << 14)) return 1;
+  if (work < (1 << 14) || is_in_team()) return 1;
   // Changing the size of OpenMP's team ends and starts threads, which only much work pays for.
   return work > (1 << 20) || mxnet_threads() == 1 ? own_threads() : mxnet_threads();
 }
@@ -102,6 +102,21 @@ void in_parallel(int64_t count, int64_t work_of_item, const Body& body) {
   for (int64_t part = 0; part < threads; ++part) {
     body(count * part / threads, count * (part + 1) / threads);
   }
+}
+
+// The same for a body that may throw, which would end the process from inside a team.
+template <class Body>
+void in_parallel_or_throw(int64_t count, int64_t work_of_item, const Body& body) {
+  std::exception_ptr failure;
+  in_parallel(count, work_of_item, [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end);
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 // Calls `body(at, n)` for runs of at most kRun values that cover `size`.
