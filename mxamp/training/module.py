@@ -221,7 +221,9 @@ class _AmpModule(Mixin, _Module):
                 return [true(part) for part in grad]
             return scaled(grad, 1 / self._input_scale, dtype_of(grad))
 
-        return true(super().get_input_grads(merge_multi_context))
+        grads = super().get_input_grads(merge_multi_context)
+        # Under grad_req='add' a script zeroes these arrays, which a copy would hide.
+        return grads if self._input_scale == 1 else true(grads)
 
     def update(self) -> StepResult | None:
         """Reduce, check, and then update or skip."""
