@@ -284,7 +284,15 @@ def as_one_operator(steps: tuple[tuple[Any, ...], ...]) -> Any:
     for number, (op, *attrs) in enumerate(steps):
         entry = Entry(Node(op, f"step{number}", dict(attrs), [entry]))
     empty_graph = Graph.from_symbol(mx.sym.var("data"))  # has the version, which loading needs
-    return mx.nd.CachedOp(Graph([entry], empty_graph.attrs).to_symbol(), [("inline_limit", 0)])
+    graph = mx.nd.CachedOp(Graph([entry], empty_graph.attrs).to_symbol(), [("inline_limit", 0)])
+
+    def run(array: NDArray) -> Any:
+        # An array in shared or pinned memory breaks a graph's backward pass, for later calls too.
+        # A Cast's result is in ordinary memory, and its backward pass can add to a gradient.
+        is_elsewhere = array.context.device_type in ("cpu_shared", "cpu_pinned")
+        return graph(call("Cast", array, dtype=dtype_of(array)) if is_elsewhere else array)
+
+    return run
 
 
 def _like_output(
