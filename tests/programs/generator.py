@@ -34,6 +34,7 @@ SHAPES = {
         *[(8, 32, 16, 16), (6, 58, 14, 14), (16, 64, 4, 4), (8, 32, 32, 32), (8, 16, 64, 64)],
     ],
 }
+_SHARING = ("repeated", "branches", "equal_inputs", "tied")
 _USES = (2, 3, 4, 5, 7, 8, 9, 12, 16, 20)
 # To bound a program's time: the values of all uses of all steps, or a quarter of their weights.
 _MAX_VALUES = 2**19
@@ -101,6 +102,8 @@ def generate(seed, fewest_values=0):
     for step in chosen:
         parts.append(_part(random, step, budget // (4 if step in _COSTLY else 1)))
         budget -= parts[-1].uses
+    if random.random() < 0.5:
+        parts.insert(random.randint(1, len(parts)), _crowded_part(random, shape))
     if random.random() < 0.3:
         parts.append(parts.pop(0))
     grad_req = random.choice(["write", "write", "add"])
@@ -108,10 +111,18 @@ def generate(seed, fewest_values=0):
     return Program(seed, layout, shape, tuple(parts), form, feed, grad_req, random.random() < 0.5)
 
 
+def _crowded_part(random, shape):
+    """From eight users on MXNet sums gradients in place, which mxamp's operators cannot do."""
+    uses = random.choice([8, 9, 20] if math.prod(shape) < 2**15 else [8])
+    is_light = math.prod(shape) <= 2**16 and shape[-1] <= 256
+    step = random.choice(["layer_norm", "residual_norm", "bias"] if is_light else ["bias"])
+    return Part(step, random.choice(_SHARING), uses)
+
+
 def _part(random, step, most_uses):
     wiring, uses = random.choice(["once", "once", "residual"]), 1
     if most_uses > 1 and random.random() < 0.4:
-        wiring = random.choice(["repeated", "branches", "equal_inputs", "tied"])
+        wiring = random.choice(_SHARING)
         uses = min(random.choice(_USES), most_uses)
     # The BatchNorm in it has one set of statistics, which MXNet updates in no fixed order.
     if step == "gluon_convolutions" and wiring in ("repeated", "tied"):

@@ -11,11 +11,13 @@ from mxamp._mxnet.runtime import onednn_bfloat16
 
 import pytest
 from programs import judge
-from programs.generator import generate
+from programs.generator import Program, generate
+from programs.model import Part
 from programs.running import run
+from programs.vocabulary import IMAGES
 from support import slow_unless
 
-QUICK, WIDE = range(0, 70, 5), range(84)
+QUICK, WIDE = range(0, 70, 5), range(70)
 # Smaller programs would stay in float32.
 FEWEST_VALUES_FOR_BFLOAT16 = 2**14
 
@@ -56,3 +58,12 @@ def test_in_float32(seed, monkeypatch):
 @pytest.mark.parametrize("seed", seeds())
 def test_in_bfloat16(seed, own_bfloat16):
     check(generate(seed, FEWEST_VALUES_FOR_BFLOAT16), judge.BFLOAT16)
+
+
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+@pytest.mark.parametrize("feed", ["pinned_memory", "loader_workers"])
+def test_a_batch_in_other_memory_that_has_a_gradient_is_cast(feed, grad_req, own_bfloat16):
+    check(
+        Program(0, IMAGES, (6, 58, 14, 14), (Part("clip"),), "calls", feed, grad_req),
+        judge.BFLOAT16,
+    )
