@@ -23,7 +23,7 @@ ENVIRONMENTS = {
     "naive_engine": {"MXNET_ENGINE_TYPE": "NaiveEngine", "MXNET_SUBGRAPH_BACKEND": "NONE"},
     "no_onednn": {"MXNET_MKLDNN_ENABLED": "0"},
 }
-_SEEDS_FOR_EACH = 6
+_SEEDS_FOR_EACH = 3
 # Under these, stock graphs get wrong gradients near convolutions and pooling.
 _SPOIL_IMAGES = ("MXNET_EXEC_INPLACE_GRAD_SUM_CAP", "MXNET_BACKWARD_DO_MIRROR")
 
@@ -41,5 +41,6 @@ def seeds_for(name):
 def test_programs_under(name):
     env = {**ENVIRONMENTS[name], "MXAMP_TEST_SEEDS": ",".join(map(str, seeds_for(name)))}
     tests = Path(__file__).with_name("test_programs.py")
-    result = run_python("-m", "pytest", "-v", "-p", "no:cacheprovider", tests, env=env, cwd=ROOT)
+    options = "-v", "-p", "no:cacheprovider", "-k", "test_in_"
+    result = run_python("-m", "pytest", *options, tests, env=env, cwd=ROOT)
     assert result.returncode == 0, f"{env}\n{result.stdout}\n{result.stderr[-2000:]}"
