@@ -198,6 +198,7 @@ class CastPass:
             lambda x: x.op in table.ON_IMAGES,
             lambda x: x.op == "LeakyReLU" or table.is_pointwise(x.op, x.attrs),
         )
+        self._feeding_layers = before(graph, lambda x: x.op not in table.FLATTENING, lambda _: False)
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
         self._before_relu = {x for node in relus for x in node.inputs if self._users[x] == 1}
@@ -325,6 +326,7 @@ class CastPass:
             feeds_products=node in self._feeding_products,
             feeds_normalization=node in self._feeding_normalization,
             feeds_images=node in self._feeding_images,
+            feeds_layers=node in self._feeding_layers,
             keeps_order=options.keeps_order,
             is_attention=node in self._attention,
             kept=max(self._kept.get(place, Kept.NOTHING) for place in places),

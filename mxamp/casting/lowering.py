@@ -73,6 +73,7 @@ class Call(NamedTuple):
     feeds_products: bool = False  # its result is only read by matrix products
     feeds_normalization: bool = False  # or only by a softmax or a LayerNorm
     feeds_images: bool = False  # it reaches an operator that can take its channels last
+    feeds_layers: bool = False  # something reads it before it is flattened or leaves the graph
     may_need_second_derivative: bool = False
     keeps_order: bool = False  # a substitute must take the operands in the order given
     is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy

@@ -68,7 +68,11 @@ _POINTWISE = _names("""
     elemwise_add elemwise_sub elemwise_mul broadcast_add broadcast_mul _npi_add _npi_multiply
 """)
 # mxamp's forms of these take images that have their channels last.
-ON_IMAGES = _names("Convolution Deconvolution BatchNorm Pooling Concat")
+ON_IMAGES = _names("""
+    Convolution Deconvolution BatchNorm Pooling Concat Pad UpSampling _contrib_BilinearResize2D
+""")
+# These read images as rows, for which the channels have to come first.
+FLATTENING = RESHAPES | _names("Flatten FullyConnected")
 
 # These have no backward operator: the gradient of their result is also that of their inputs.
 HANDS_GRADIENT_ON = _names("elemwise_add _contrib_round_ste _contrib_sign_ste")

@@ -302,6 +302,39 @@ def concat(dice):
     return Case(shapes, lambda *parts: [np.concatenate(parts, -1)] * (1 + copies), settings)
 
 
+def resample(dice):
+    method = str(dice.choice(["constant", "edge", "reflect", "nearest", "bilinear", "bilinear"]))
+    rank, is_last = 2 if method == "bilinear" else dice.randint(2, 4), flip(dice)
+    shape = extents(dice, 2, (1, 3, 17)) + extents(dice, rank, (1, 2, 5, 19))
+    settings = {"method": method, "channels_last": is_last}
+    if method == "nearest":
+        settings["factor"] = extents(dice, rank, (1, 2, 3))
+    elif method == "bilinear":
+        settings |= {"size": extents(dice, 2), "align_corners": flip(dice)}
+    else:
+        before, after = ([int(dice.randint(n)) for n in shape[2:]] for _ in range(2))
+        settings |= {"before": before, "after": after, "constant": 0.75}
+
+    def interpolated(line, size):
+        n = len(line)
+        centres = (np.arange(size) + 0.5) * n / size - 0.5
+        is_aligned = settings["align_corners"] or size == 1
+        return np.interp(np.linspace(0, n - 1, size) if is_aligned else centres, range(n), line)
+
+    def function(x):
+        x = np.moveaxis(x, -1, 1) if is_last else x
+        for axis, factor in enumerate(settings.get("factor", ()), 2):
+            x = x.repeat(factor, axis)
+        for axis, size in enumerate(settings.get("size", ()), 2):
+            x = np.apply_along_axis(interpolated, axis, x, size)
+        if "before" in settings:
+            filler = {"constant_values": 0.75} if method == "constant" else {}
+            x = np.pad(x, [(0, 0), (0, 0), *zip(before, after)], method, **filler)
+        return np.moveaxis(x, 1, -1) if is_last else x
+
+    return Case([last(shape) if is_last else shape], function, settings)
+
+
 def cell_step(mode, from_input, from_state, h, c):
     if mode == "lstm":
         i, f, g, o = np.split(from_input + from_state, 4, -1)
@@ -358,7 +391,7 @@ def rnn(dice):
 
 
 MAKERS = [dense, matmul, interleaved, layer_norm, softmax, dropout, activation, add, transpose]
-MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat, prelu]
+MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat, prelu, resample]
 
 
 def run(name, inputs, order=(), **settings):

@@ -75,7 +75,8 @@ def cpu_backends(
 ) -> Backends:
     cpu = Cpu(kernels, real_bfloat16, has_amx=has_amx and real_bfloat16)
     bfloat16 = cpu if real_bfloat16 else Emulation(Cpu(), kernels)
-    return Backends(Emulation(Gpu(), kernels), bfloat16, replace(cpu, rounds=False))
+    fastest = replace(cpu, rounds=False, convolves_in_float32=not real_bfloat16)
+    return Backends(Emulation(Gpu(), kernels), bfloat16, fastest)
 
 
 def bfloat16_choice() -> tuple[bool, str]:

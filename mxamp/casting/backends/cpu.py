@@ -17,6 +17,7 @@ class Cpu(Backend):
     rounds: bool = True
     fuses: bool = False
     has_amx: bool = False
+    convolves_in_float32: bool = False
     platform = Platform.CPU
 
     def portable(self) -> Backend:

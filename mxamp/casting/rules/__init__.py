@@ -30,6 +30,7 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     prelu,
     products,
     recurrent,
+    resampling,
 )
 from mxamp.casting.rules.float16_sums import product_with_float16_sums
 from mxamp.casting.rules.registry import GPU_REPAIRS, REPAIRS, RULES

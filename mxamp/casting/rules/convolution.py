@@ -1,6 +1,6 @@
-"""Convolution on a CPU, through MXNet's oneDNN kernels, or mxamp's own where there is AMX.
+"""Convolution on a CPU: by mxamp's kernels in float32 and with AMX, and else by MXNet's.
 
-The gain comes from values that stay in bfloat16, and in the kernels' layout, from one layer to the
+Much of the gain comes from values that stay in the kernels' dtype and layout from one layer to the
 next. For MXNet's that is blocks of 16 channels, and for mxamp's it is channels last.
 """
 
@@ -20,6 +20,7 @@ from mxamp.casting.rules.defaults import PRODUCT
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
 from mxamp.casting.rules.site import (
     BFLOAT16,
+    FASTER_IN_FLOAT32,
     LARGER_BATCH,
     NEGLIGIBLE_WORK,
     REAL,
@@ -40,14 +41,34 @@ CLIPPING = "__clipping__"
 
 
 @rule("Convolution")
+def _in_float32(site: Site) -> Lowering | None:
+    if not can_convolve_in_float32(site):
+        return None
+    if _work(site) < NEGLIGIBLE_WORK and not site.operands[0].is_channels_last:
+        return None
+    return _with_clipping(site)
+
+
+def can_convolve_in_float32(site: Site) -> bool:
+    """MXNet's fused inference keeps its weights reordered, and is left as it is."""
+    is_wanted = site.backend.convolves_in_float32 and not site.backend.fuses
+    return is_wanted and site.is_product and site.is_channels_first and site.can_be_native()
+
+
+def _work(site: Site) -> int:
+    data, weight = site.shapes[:2]
+    positions = data[0] * math.prod(data[2:]) // math.prod(site.numbers("stride"))
+    return positions * math.prod(weight)
+
+
+@rule("Convolution")
 def _convolution(site: Site) -> Lowering | None:
     if not (site.is_product and site.backend.has_bfloat16):
         return None
     data, weight = site.shapes[:2]
     groups, strides = int(site.attrs.get("num_group", 1)), site.numbers("stride") or [1]
     filters, channels = weight[0] // groups, weight[1]
-    positions = data[0] * math.prod(data[2:]) // math.prod(strides)
-    work = positions * math.prod(weight)
+    work = _work(site)
     if not site.is_channels_first:
         return site.faster_in_float32(work, "its channels do not come first", "use layout NCHW")
     if site.backend.has_amx and site.can_be_native(multiplies=True):
@@ -61,7 +82,7 @@ def _convolution(site: Site) -> Lowering | None:
     if not (site.backend.rounds or site.reads_bfloat16):
         if work < NEGLIGIBLE_WORK:
             return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-        casts = math.prod(data) + positions * weight[0] + math.prod(weight)
+        casts = math.prod(data) + work // math.prod(weight[1:]) + math.prod(weight)
         if not site.call.in_graph and work < _MIN_WORK_FOR_EACH_CAST * casts:
             return site.run_in(WIDE, "casts around it would cost more than it gains", "hybridize")
     real = in_bfloat16(site)._replace(is_blocked=True)
@@ -82,7 +103,6 @@ def _convolution(site: Site) -> Lowering | None:
 
 
 def _with_amx(site: Site, work: int) -> Lowering:
-    clipping = site.attrs.get(CLIPPING, {})
     if not (site.backend.rounds or site.operands[0].is_channels_last):
         if work < NEGLIGIBLE_WORK:
             return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
@@ -90,28 +110,43 @@ def _with_amx(site: Site, work: int) -> Lowering:
         # A first layer takes the channels last for those after it.
         if channels * filters < BLOCK**2 and not (channels <= 4 and filters >= BLOCK):
             return site.run_in(WIDE, "it has too few channels to gain")
+    return _with_clipping(site)
+
+
+def _with_clipping(site: Site) -> Lowering:
+    clipping = site.attrs.get(CLIPPING, {})
     if clipping and site.call.training and "rectifies" not in clipping:
         return site.run_in(WIDE, "the result alone does not tell where a clip has a slope")
     return own_convolution(site, "convolution", **clipping)
 
 
 def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
-    """In bfloat16. With AMX, the channels stay last for as long as the next layers take them so."""
-    call, takes_last = site.call, site.operands[0].is_channels_last
+    """Where mxamp runs every convolution, the channels stay last from one layer to the next."""
+    call = site.call
+    window = {key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")}
+    settings = {"num_group": int(site.attrs.get("num_group", 1)), **window, **settings}
+    if not site.backend.has_bfloat16:
+        return on_own_convolution(site, name, FLOAT32, call.feeds_layers, **settings)
     gives_last = call.feeds_images and site.backend.has_amx
+    return on_own_convolution(site, name, BFLOAT16, gives_last, **settings)
+
+
+def on_own_convolution(
+    site: Site, name: str, dtype: str, gives_last: bool, **settings: object
+) -> Lowering:
+    call, takes_last, is_low = site.call, site.operands[0].is_channels_last, dtype == BFLOAT16
     # Inference in a graph casts each weight once, and moves its channels last.
-    keeps_weight = call.in_graph and not call.training and site.operands[1].has_fixed_shape
+    infers = call.in_graph and not call.training
+    keeps_weight = is_low and infers and site.operands[1].has_fixed_shape
     lowering = site.native(
         name,
-        REAL if call.feeds_images else WIDE,
-        "it sums bfloat16 products in float32",
+        REAL if is_low and call.feeds_images else WIDE,
+        "it sums bfloat16 products in float32" if is_low else FASTER_IN_FLOAT32,
         (),
-        product_type=BFLOAT16,
-        num_group=int(site.attrs.get("num_group", 1)),
+        product_type=dtype,
         takes_channels_last=takes_last,
         gives_channels_last=gives_last,
         weight_is_channels_last=keeps_weight,
-        **{key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")},
         **settings,
     )
     if keeps_weight:

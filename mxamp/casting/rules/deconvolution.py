@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mxamp.casting.lowering import Apply, Lowering
-from mxamp.casting.rules.convolution import own_convolution
+from mxamp.casting.rules.convolution import can_convolve_in_float32, own_convolution
 from mxamp.casting.rules.registry import repair, rule
 from mxamp.casting.rules.site import NEGLIGIBLE_WORK, WIDE, Site
 from mxamp.graph.ir import integers
@@ -22,13 +22,14 @@ from mxamp.graph.ir import integers
 
 @rule("Deconvolution")
 def _deconvolution(site: Site) -> Lowering | None:
-    if not (site.is_product and site.can_be_native(multiplies=True) and site.is_channels_first):
+    is_fit = site.is_product and site.can_be_native(multiplies=True) and site.is_channels_first
+    if not ((is_fit and site.backend.has_bfloat16) or can_convolve_in_float32(site)):
         return None
     data, weight = site.shapes[:2]
     work = math.prod(data) * math.prod(weight[1:])
     # In float32, MXNet's kernel keeps oneDNN's layout for the convolutions around it.
     gains = site.backend.rounds or work >= NEGLIGIBLE_WORK or site.operands[0].is_channels_last
-    if not (gains and site.backend.has_bfloat16) or any(site.numbers("target_shape")):
+    if not gains or any(site.numbers("target_shape")):
         return None
     return own_convolution(site, "deconvolution", adj=tuple(site.numbers("adj")))
 

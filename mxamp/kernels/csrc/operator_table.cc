@@ -21,6 +21,10 @@ namespace {
 #include "operators/support/masks.h"
 #include "operators/support/multiply.h"
 #include "operators/support/convolving.h"
+#include "operators/support/tiles.h"
+#include "operators/support/sweeps.h"
+#include "operators/support/sweeping.h"
+#include "operators/support/winograd.h"
 #include "operators/support/copies.h"
 #include "all_operators.h"
 

@@ -2,6 +2,22 @@
 //
 // It computes with the channels last. Data or a result in MXNet's order is moved inside, so that no
 // second copy of it is kept for the backward pass.
+
+void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+  if (c.data.count == 0) return fill_zeros(o.weight, pass == kWeightGradient ? c.weights() : 0);
+  if (c.type != kFloat32) return convolve_in_bfloat16(c, pass, o);
+  require(!c.weight_is_channels_last, "a float32 weight must have its channels first");
+  const bool by_tiles = suits_winograd(c), is_backward = pass == kDataGradient;
+  if (pass == kWeightGradient) {
+    const auto sum = c.is_depthwise() ? sum_depthwise : by_tiles ? sum_winograd : sum_products;
+    return sum(c, o.x.floats(), o.y.floats(), o.weight);
+  }
+  const auto sweep = c.is_depthwise() ? sweep_depthwise : by_tiles ? sweep_winograd : sweep_products;
+  const Buffer weights = converted(o.weight, c.weights(), kFloat32);
+  sweep(c, is_backward, (is_backward ? o.y : o.x).floats(), weights.floats(), o.bias,
+        (is_backward ? o.x : o.y).floats());
+}
+
 struct Op : Operator {
   explicit Op(const Attributes& attrs, bool is_transposed = false)
       : window(attrs),

@@ -1,4 +1,4 @@
-// The ways to make the three passes of a convolution, on images that have their channels last.
+// The ways to make the three passes of a convolution in bfloat16, on images that have their channels last.
 
 struct Convolution {
   Images data, result;
@@ -9,6 +9,9 @@ struct Convolution {
 
   int64_t taps() const { return product_of(window.kernel); }
   int64_t weights() const { return result.channels * data.channels / groups * taps(); }
+  bool is_depthwise() const {
+    return groups > 1 && groups == data.channels && groups == result.channels;
+  }
 };
 
 // A backward pass reads `y` as the result's gradient, and writes that of `x` or of `weight`.
@@ -173,12 +176,12 @@ void convolve_by_products(const Convolution& c, ConvolutionPass pass,
 }
 
 // For one filter of one channel in each group, which leaves nothing for AMX to multiply.
-template <class Item>
 void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
   const int64_t channels = c.data.channels, area = c.result.area(), work = c.weights();
   const int64_t image = c.data.area() * channels, rows = c.data.count * area;
+  using Item = uint16_t;
   const auto value = [](Item x) __attribute__((always_inline)) {
-    return sizeof(Item) == sizeof(float) ? float(x) : from_bits(uint32_t(x) << 16);
+    return from_bits(uint32_t(x) << 16);
   };
   const Item *x = static_cast<Item*>(o.x.data), *y = static_cast<Item*>(o.y.data);
   if (pass == kWeightGradient) {
@@ -260,12 +263,8 @@ bool is_ordinary(const Convolution& c) {
   return fits;
 }
 
-void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
-  if (c.data.count == 0) return fill_zeros(o.weight, pass == kWeightGradient ? c.weights() : 0);
-  if (c.groups > 1 && c.groups == c.data.channels && c.groups == c.result.channels) {
-    return (c.type == kFloat32 ? convolve_depthwise<float> : convolve_depthwise<uint16_t>)(c, pass,
-                                                                                           o);
-  }
+void convolve_in_bfloat16(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+  if (c.is_depthwise()) return convolve_depthwise(c, pass, o);
   // The direct kernels fill AMX's tiles from one line of a map, which is slow where that is short.
   const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;
   const int64_t line = c.data.channels * c.window.kernel[2];

@@ -56,8 +56,8 @@ void gather(const void* from, int64_t stride, void* to, int64_t n) {
     static_cast<Item*>(to)[i] = static_cast<const Item*>(from)[i * stride];
 }
 
-// Eight rows of eight values become eight columns. Rows lie `stride` apart in both arrays.
-MXAMP_INLINE void transpose_eight(const float* from, float* to, int64_t stride) {
+// Eight rows of eight values become eight columns. Each array has its stride between rows.
+MXAMP_INLINE void transpose_eight(const float* from, int64_t stride, float* to, int64_t to_stride) {
   for (int half = 0; half < 2; ++half) {
     __m256 rows[4];  // half of a row, and beside it the same half of the fourth row below
     for (int i = 0; i < 4; ++i) {
@@ -69,9 +69,26 @@ MXAMP_INLINE void transpose_eight(const float* from, float* to, int64_t stride) 
         _mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]),
         _mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
     for (int i = 0; i < 4; i += 2) {
-      float* column = to + (4 * half + i) * stride;
+      float* column = to + (4 * half + i) * to_stride;
       _mm256_storeu_ps(column, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44));
-      _mm256_storeu_ps(column + stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+      _mm256_storeu_ps(column + to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+    }
+  }
+}
+
+void transpose_floats(const float* from, int64_t stride, float* to, int64_t to_stride,
+                      int64_t height, int64_t width) {
+  if (height < 8 || width < 8) {
+    for (int64_t j = 0; j < width; ++j) {
+      for (int64_t i = 0; i < height; ++i) to[j * to_stride + i] = from[i * stride + j];
+    }
+    return;
+  }
+  // The last squares overlap those before them.
+  for (int64_t left = 0; left < width; left += 8) {
+    for (int64_t top = 0; top < height; top += 8) {
+      const int64_t i = std::min(top, height - 8), j = std::min(left, width - 8);
+      transpose_eight(from + i * stride + j, stride, to + j * to_stride + i, to_stride);
     }
   }
 }
@@ -88,14 +105,15 @@ void transpose_each(Values from, Values to, int64_t count, int64_t rows, int64_t
       const int64_t start = tile / (down * across) * rows * columns;
       const int64_t top = tile / across % down * kSide, left = tile % across * kSide;
       const int64_t height = std::min(kSide, rows - top), width = std::min(kSide, columns - left);
+      if (from.dtype == kFloat32 && to.dtype == kFloat32) {
+        transpose_floats(from.floats() + start + top * columns + left, columns,
+                         to.floats() + start + left * rows + top, rows, height, width);
+        continue;
+      }
       for (int64_t i = 0; i < height; ++i) {
         copy_run(from + (start + (top + i) * columns + left), read + i * kSide, width);
       }
-      for (int64_t i = 0; i < height; i += 8) {
-        for (int64_t j = 0; j < width; j += 8) {
-          transpose_eight(read + i * kSide + j, turned + j * kSide + i, kSide);
-        }
-      }
+      transpose_floats(read, kSide, turned, kSide, (height + 7) / 8 * 8, (width + 7) / 8 * 8);
       for (int64_t j = 0; j < width; ++j) {
         (to + (start + (left + j) * rows + top)).write(turned + j * kSide, height);
       }
