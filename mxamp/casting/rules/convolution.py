@@ -32,6 +32,7 @@ from mxamp.casting.rules.site import (
 from mxamp.graph.ir import Node, integers
 
 BLOCK = 16  # channels
+_FLOAT32_BLOCK = 8
 # A layer that is called by itself casts its input and output, which so many multiplications for
 # each of their values pay for.
 _MIN_WORK_FOR_EACH_CAST = 256
@@ -44,9 +45,15 @@ CLIPPING = "__clipping__"
 def _in_float32(site: Site) -> Lowering | None:
     if not can_convolve_in_float32(site):
         return None
-    if _work(site) < NEGLIGIBLE_WORK and not site.operands[0].is_channels_last:
-        return None
-    return _with_clipping(site)
+    gains = _work(site) >= NEGLIGIBLE_WORK and not _is_fused_by_mxnet(site)
+    return _with_clipping(site) if gains or site.operands[0].is_channels_last else None
+
+
+def _is_fused_by_mxnet(site: Site) -> bool:
+    """A Module that is bound for inference folds BatchNorm into MXNet's 2-D convolutions."""
+    call, weight = site.call, site.shapes[1]
+    is_bound_for_inference = not call.training and call.train_mode is None
+    return is_bound_for_inference and len(weight) == 4 and weight[0] % _FLOAT32_BLOCK == 0
 
 
 def can_convolve_in_float32(site: Site) -> bool:

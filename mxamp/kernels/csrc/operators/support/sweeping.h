@@ -91,8 +91,8 @@ void sum_products(const Convolution& c, const float* data, const float* heads, V
       for (int64_t& tap : patch.kernel_taps) tap *= filters;
       for (int64_t channel = first, n; channel < first + count; channel += n) {
         n = std::min(first + count - channel, inputs - channel % inputs);
-        const Shape rows = all_sums(multiples(n, 1, channel - first), patch.taps);
-        const Shape targets = all_sums(multiples(n, taps * filters), patch.kernel_taps);
+        const Shape rows = all_sums(patch.taps, multiples(n, 1, channel - first));
+        const Shape targets = all_sums(patch.kernel_taps, multiples(n, taps * filters));
         multiply_tiles({patch.values, rows, patch.windows},
                        Unpacked{heads + channel / inputs * filters, patch.targets, 1},
                        {sums + channel * taps * filters, targets, nullptr, true}, 0, filters);

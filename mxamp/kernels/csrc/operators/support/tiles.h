@@ -64,25 +64,33 @@ struct Unpacked {
     const float* from = values + column * stride;
     const int64_t* at = rows.data() + row;
     for (int64_t i = 0; i < depth;) {
-      const auto is_next = [](int64_t a, int64_t b) { return b != a + 1; };
-      if (stride == 1) {
-        MXAMP_UNROLLED(j, 2)
-        store_pack(load_pack(from + at[i] + j * kPack, width - j * kPack), to + i * kPanel + j * kPack);
-        ++i;
-      } else if (width % 8 == 0 && i + 8 <= depth &&
-                 std::adjacent_find(at + i, at + i + 8, is_next) == at + i + 8) {
+      const int64_t step = stride > 1 && width % 8 == 0 && i + 8 <= depth ? step_of_eight(at + i) : 0;
+      float* line = to + i * kPanel;
+      if (step) {
+        const int64_t lowest = step > 0 ? 0 : 7;
         for (int64_t j = 0; j < kPanel; j += 8) {
           // The spare columns repeat the first ones.
-          transpose_eight(from + at[i] + (j < width ? j : 0) * stride, stride, to + i * kPanel + j, kPanel);
+          transpose_eight(from + at[i + lowest] + (j < width ? j : 0) * stride, stride,
+                          line + lowest * kPanel + j, step * kPanel);
         }
-        i += 8;
+      } else if (stride == 1) {
+        MXAMP_UNROLLED(j, 2)
+        store_pack(load_pack(from + at[i] + j * kPack, width - j * kPack), line + j * kPack);
       } else {
-        const float* first = from + at[i];
-        MXAMP_UNROLLED(j, kPanel) to[i * kPanel + j] = j < width ? first[j * stride] : 0.f;
-        ++i;
+        const float* value = from + at[i];
+        MXAMP_UNROLLED(j, kPanel) line[j] = j < width ? value[j * stride] : 0.f;
       }
+      i += step ? 8 : 1;
     }
     return to;
+  }
+
+  // 1 or -1 if eight offsets rise or fall by one, and else 0.
+  static int64_t step_of_eight(const int64_t* at) {
+    const int64_t step = at[1] - at[0];
+    bool is_even = step == 1 || step == -1;
+    for (int i = 2; i < 8 && is_even; ++i) is_even = at[i] - at[i - 1] == step;
+    return is_even ? step : 0;
   }
 };
 
