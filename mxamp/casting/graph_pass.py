@@ -198,7 +198,9 @@ class CastPass:
             lambda x: x.op in table.ON_IMAGES,
             lambda x: x.op == "LeakyReLU" or table.is_pointwise(x.op, x.attrs),
         )
-        self._feeding_layers = before(graph, lambda x: x.op not in table.FLATTENING, lambda _: False)
+        self._feeding_layers = before(
+            graph, lambda x: x.op not in table.FLATTENING, lambda _: False
+        )
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
         self._before_relu = {x for node in relus for x in node.inputs if self._users[x] == 1}

@@ -72,7 +72,7 @@ ON_IMAGES = _names("""
     Convolution Deconvolution BatchNorm Pooling Concat Pad UpSampling _contrib_BilinearResize2D
 """)
 # These read images as rows, for which the channels have to come first.
-FLATTENING = RESHAPES | _names("Flatten FullyConnected")
+FLATTENING = _names("Flatten FullyConnected")
 
 # These have no backward operator: the gradient of their result is also that of their inputs.
 HANDS_GRADIENT_ON = _names("elemwise_add _contrib_round_ste _contrib_sign_ste")

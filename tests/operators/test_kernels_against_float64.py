@@ -20,6 +20,8 @@ from support import array, needs_operators, rounded, run_python, slow_unless, va
 
 pytestmark = needs_operators
 erf = np.vectorize(math.erf, otypes=[float])
+# Of convolutions: groups, and each group's channels and filters.
+SMALL_KINDS = [(1, 3, 5), (1, 16, 17), (1, 33, 8), (1, 64, 32), (2, 3, 4), (3, 1, 2), (19, 1, 1)]
 
 
 class Case(NamedTuple):
@@ -215,16 +217,15 @@ def taps(size, kernel, stride, dilate):
         yield tap, [slice(t * d, n - (k - 1 - t) * d, s) for t, n, k, s, d in spans]
 
 
-def convolution(dice):
+def convolution(dice, kinds=SMALL_KINDS, sizes=(1, 2, 5, 14, 20), kernels=(1, 2, 3, 3)):
     rank, images = dice.choice([1, 2, 2, 3]), dice.randint(1, 4)
-    kinds = [(1, 3, 5), (1, 16, 17), (1, 33, 8), (1, 64, 32), (2, 3, 4), (3, 1, 2), (19, 1, 1)]
     groups, channels, filters = kinds[dice.randint(len(kinds))]
-    kernel, is_plain = extents(dice, rank, (1, 2, 3, 3)), flip(dice)
+    kernel, is_plain = extents(dice, rank, kernels), flip(dice)
     stride = [1] * rank if is_plain else extents(dice, rank, (1, 2, 3))
     dilate = [1 if k == 1 else int(dice.choice([1, 1, 2])) for k in kernel]
     reach = [d * (k - 1) + 1 for k, d in zip(kernel, dilate)]
     pad = [int(dice.randint(r // 2 + 1 if is_plain else r + 1)) for r in reach]
-    size = extents(dice, rank, (1, 2, 5, 14, 20) if rank < 3 else (1, 4, 7))
+    size = extents(dice, rank, sizes if rank < 3 else (1, 4, 7))
     size = [max(n, r if is_plain else r - 2 * p) for n, r, p in zip(size, reach, pad)]
     takes_last, gives_last = flip(dice), flip(dice)
 
@@ -335,6 +336,16 @@ def resample(dice):
     return Case([last(shape) if is_last else shape], function, settings)
 
 
+def shuffle(dice):
+    *lead, groups, width = extents(dice, dice.randint(3, 6))
+    shape = [*lead, groups * width]
+
+    def function(x):
+        return x.reshape(-1, groups, width).swapaxes(1, 2).reshape(shape)
+
+    return Case([shape], function, {"groups": groups})
+
+
 def cell_step(mode, from_input, from_state, h, c):
     if mode == "lstm":
         i, f, g, o = np.split(from_input + from_state, 4, -1)
@@ -391,7 +402,8 @@ def rnn(dice):
 
 
 MAKERS = [dense, matmul, interleaved, layer_norm, softmax, dropout, activation, add, transpose]
-MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat, prelu, resample]
+MAKERS += [split, deconvolution, rnn, convolution, batch_norm, pooling, concat, prelu]
+MAKERS += [resample, shuffle]
 
 
 def run(name, inputs, order=(), **settings):
@@ -514,6 +526,37 @@ def test_a_convolution_may_be_given_its_weight_with_the_channels_last(seed):
     settings = {"weight_is_channels_last": True, "product_type": "bfloat16", **case.settings}
     (y,) = run("convolution", inputs, **settings)
     np.testing.assert_array_equal(values_of(y), rounded(case.function(*values), "bfloat16"))
+
+
+@pytest.mark.parametrize("seed", [slow_unless(seed < 24, seed) for seed in range(600)])
+def test_a_float32_convolution_of_integers_is_exact_in_all_three_passes(seed):
+    """These shapes take several boxes, blocks of terms and panels, and Winograd's tiles."""
+    dice = np.random.RandomState(seed)
+    kinds = [(1, 70, 64), (1, 40, 75), (1, 264, 40), (1, 32, 3), (1, 2, 24), (2, 40, 9), (99, 1, 1)]
+    case = convolution(dice, kinds, (2, 7, 16, 23), [(3,), (1, 3), (1, 2, 4)][seed % 3])
+    values = [dice.randint(-2, 3, shape).astype(float) for shape in case.shapes]
+    inputs = list(map(nd.array, values))
+    autograd.mark_variables(inputs, [x * np.nan for x in inputs])
+    with autograd.record():
+        (y,) = run("convolution", inputs, **case.settings)
+    expected, head = case.function(*values), dice.randint(-2, 3, y.shape)
+    np.testing.assert_array_equal(values_of(y), expected)
+    y.backward(nd.array(head))
+    for place, x in enumerate(inputs):  # the result is linear in each, so any step is exact
+        step = dice.randint(1, 1000, x.shape)
+        moved = case.function(
+            *(each + step if i == place else each for i, each in enumerate(values))
+        )
+        assert np.vdot(values_of(x.grad), step) == np.vdot(moved - expected, head), place
+
+
+def test_winograds_tiles_keep_a_nan_and_a_large_value_within_their_windows():
+    x, weight = np.zeros((2, 64, 20, 20)), np.random.randn(64, 64, 3, 3)
+    x[0, 5, 7, 8], x[1, 9, 12, 3] = np.nan, 1e30
+    (y,) = run("convolution", [nd.array(x), nd.array(weight)], pad=(1, 1))
+    reached = np.zeros(y.shape, bool)
+    reached[0, :, 6:9, 7:10] = reached[1, :, 11:14, 2:5] = True
+    np.testing.assert_array_equal(values_of(y) != 0, reached)
 
 
 def test_functions_are_precise_over_their_whole_range():

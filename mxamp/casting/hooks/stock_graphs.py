@@ -74,7 +74,7 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
         return None
     if len(args) != 1 or type(args[0]) not in (mx.nd.NDArray, mx.np.ndarray):
         return None
-    if not (_convolves(block) and _is_wanted(args[0]) and has_stock_operators()):
+    if not (_convolves(block) and _is_wanted(block, args[0]) and has_stock_operators()):
         return None
     blocks = list(descendants(block))
     methods = [getattr(type(each), name, None) for each in blocks for name in _METHODS]
@@ -122,12 +122,14 @@ def _convolves(block: Block) -> bool:
     return isinstance(block, _CONVOLUTION) or any(map(_convolves, children(block)))
 
 
-def _is_wanted(data: NDArray) -> bool:
+def _is_wanted(block: Block, data: NDArray) -> bool:
     policy = scope.policy_for_owner()
     # Exclusions and `diagnose` go by the names that single calls have.
     if policy is None or policy.dtype == FLOAT32 or scope.thread.tap or scope.current_exclusions():
         return False
     backend = backends_for(data.context).of(policy.dtype)
+    if backend.convolves_in_float32 and not children(block):
+        return False  # there is no cast of its weight to keep, and a single call takes less time
     return backend.runs_on_cpu and not backend.is_emulation and dtype_of(data) == FLOAT32
 
 

@@ -31,6 +31,7 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     products,
     recurrent,
     resampling,
+    shuffle,
 )
 from mxamp.casting.rules.float16_sums import product_with_float16_sums
 from mxamp.casting.rules.registry import GPU_REPAIRS, REPAIRS, RULES

@@ -45,21 +45,42 @@ CLIPPING = "__clipping__"
 def _in_float32(site: Site) -> Lowering | None:
     if not can_convolve_in_float32(site):
         return None
-    gains = _work(site) >= NEGLIGIBLE_WORK and not _is_fused_by_mxnet(site)
-    return _with_clipping(site) if gains or site.operands[0].is_channels_last else None
-
-
-def _is_fused_by_mxnet(site: Site) -> bool:
-    """A Module that is bound for inference folds BatchNorm into MXNet's 2-D convolutions."""
+    if site.operands[0].is_channels_last:
+        return _with_clipping(site)
+    if _work(site) < NEGLIGIBLE_WORK:
+        return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
     call, weight = site.call, site.shapes[1]
-    is_bound_for_inference = not call.training and call.train_mode is None
-    return is_bound_for_inference and len(weight) == 4 and weight[0] % _FLOAT32_BLOCK == 0
+    if _suits_mxnet(site) and len(weight) == 4 and not call.training and call.train_mode is None:
+        return site.run_in(WIDE, "a Module that only infers is fused by MXNet")
+    if _suits_mxnet(site) and not call.feeds_layers and not _saves_products(site):
+        reason = "by itself, moving its channels last and back would cost more than it gains"
+        return site.run_in(WIDE, reason, "hybridize")
+    return _with_clipping(site)
+
+
+def _suits_mxnet(site: Site) -> bool:
+    """Whether its channels fill the blocks of MXNet's float32 kernels, or are a first layer's."""
+    groups, (all_filters, channels) = int(site.attrs.get("num_group", 1)), site.shapes[1][:2]
+    filters = all_filters // groups
+    if filters == channels == 1:
+        return groups % _FLOAT32_BLOCK == 0 and len(site.shapes[1]) < 5
+    is_first = groups == 1 and channels <= 3
+    return filters % _FLOAT32_BLOCK == 0 and (is_first or channels % _FLOAT32_BLOCK == 0)
+
+
+def _saves_products(site: Site) -> bool:
+    """Whether Winograd's method (csrc/operators/support/winograd.h) about halves its time."""
+    data, (filters, channels, *kernel) = site.shapes[:2]
+    is_dense = channels == data[1] and {*site.numbers("stride"), *site.numbers("dilate")} <= {1}
+    is_large = min(filters, channels) >= 64 and math.prod(data) // channels >= 256
+    return kernel[-2:] == [3, 3] and is_dense and is_large
 
 
 def can_convolve_in_float32(site: Site) -> bool:
     """MXNet's fused inference keeps its weights reordered, and is left as it is."""
     is_wanted = site.backend.convolves_in_float32 and not site.backend.fuses
-    return is_wanted and site.is_product and site.is_channels_first and site.can_be_native()
+    is_fit = site.is_product and site.is_channels_first and site.can_be_native(multiplies=True)
+    return is_wanted and is_fit
 
 
 def _work(site: Site) -> int:

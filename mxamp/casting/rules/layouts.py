@@ -15,6 +15,9 @@ from mxamp.casting.rules.registry import rule
 from mxamp.casting.rules.site import BFLOAT16, MIN_VALUES, REAL, WIDE, Site
 from mxamp.kernels.operators import NATIVE_PREFIX, attribute_text
 
+# Added by the pattern of a channel shuffle: the attributes of its first reshape.
+SPLITTING = "__splitting__"
+
 
 def fills_blocks(site: Site, maps: int = 1) -> bool:
     """Whether the first operands are images whose channels fill oneDNN's blocks."""
@@ -101,6 +104,8 @@ def _flatten(site: Site) -> Lowering | None:
 @rule(*table.RESHAPES)
 def _reshape(site: Site) -> Lowering | None:
     """Only between mxamp's operators: a view of one of oneDNN's layouts trips MXNet's kernels."""
+    if SPLITTING in site.attrs:
+        return None  # it ends a shuffle, which has a rule of its own
     if _stays_low(site) and not site.operands[0].is_blocked and site.can_be_native():
         return site.run_in(REAL, FOLLOWS)
     return None

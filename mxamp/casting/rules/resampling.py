@@ -38,7 +38,7 @@ def _upsampling(site: Site) -> Lowering | None:
         is_fit = len(site.operands) == 1 and _gains(site)
         return _resampled(site, "nearest", is_exact=True, factor=(scale, scale)) if is_fit else None
     # The bilinear kind is a transposed convolution of each channel, by a weight that it is given.
-    if not _gains(site, least=_MIN_VALUES_TO_ENLARGE):
+    if not (_gains(site, least=_MIN_VALUES_TO_ENLARGE) and site.can_be_native(multiplies=True)):
         return None
     channels, kernel = site.shapes[0][1], 2 * scale - scale % 2
     if site.numbers("num_filter") != [channels] or site.shapes[1] != (channels, 1, kernel, kernel):

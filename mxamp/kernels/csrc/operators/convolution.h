@@ -7,7 +7,11 @@ void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOpera
   if (c.data.count == 0) return fill_zeros(o.weight, pass == kWeightGradient ? c.weights() : 0);
   if (c.type != kFloat32) return convolve_in_bfloat16(c, pass, o);
   require(!c.weight_is_channels_last, "a float32 weight must have its channels first");
-  const bool by_tiles = suits_winograd(c), is_backward = pass == kDataGradient;
+  // So few channels would leave a register mostly empty, and the gradients of whole windows do not.
+  if (pass == kDataGradient && c.groups == 1 && c.data.channels <= 4 && c.taps() > 1) {
+    return convolve_by_products(c, pass, o);
+  }
+  const bool is_backward = pass == kDataGradient, by_tiles = suits_winograd(c, is_backward);
   if (pass == kWeightGradient) {
     const auto sum = c.is_depthwise() ? sum_depthwise : by_tiles ? sum_winograd : sum_products;
     return sum(c, o.x.floats(), o.y.floats(), o.weight);

@@ -7,6 +7,15 @@ struct SweptAxis {
   int64_t count, step, first, spacing;
   Shape offsets;  // ascending
   Shape taps;     // where in a kernel the weight of each offset is
+  // With more than one, that many neighbours come first, and then they take the step together.
+  int64_t abreast = 1;
+
+  // Where `n` positions from `begin` on are, if a step is `by` long.
+  Shape places(int64_t begin, int64_t n, int64_t by) const {
+    Shape all = multiples(n, 1, begin);
+    for (int64_t& i : all) i = abreast == 1 ? i * by : i / abreast * abreast * by + i % abreast;
+    return all;
+  }
 };
 
 // The gradient of strided data is a convolution of stride 1 for each remainder of its position by
@@ -17,7 +26,9 @@ struct Sweep {
     phases[0] = {{from.count, 1, 0, 1, {0}, {0}}};
     const Window& w = c.window;
     for (int i = 0; i < 3; ++i) {
-      const int64_t spacing = is_backward ? w.stride[i] : 1, step = w.stride[i] / spacing;
+      // A single window has any stride, and a long one saves the products with its padding.
+      const int64_t stride = c.result.extents[i] == 1 ? c.data.extents[i] + w.pad[i] : w.stride[i];
+      const int64_t spacing = is_backward ? stride : 1, step = stride / spacing;
       for (int64_t first = 0; first < std::min(spacing, to.extents[i]); ++first) {
         SweptAxis axis = {parts_of(to.extents[i] - first, spacing), step, first, spacing};
         for (int64_t k = 0; k < w.kernel[i]; ++k) {
@@ -81,9 +92,9 @@ class Patch {
     for (int i = 3; i >= 0; box /= sweep_.parts[i--]) {
       const SweptAxis& axis = *axes_[i];
       const int64_t parts = sweep_.parts[i], part = box % parts;
-      begin[i] = axis.count * part / parts, count[i] = axis.count * (part + 1) / parts - begin[i];
-      const int64_t first = (axis.first + begin[i] * axis.spacing) * strides[i];
-      targets = all_sums(multiples(count[i], axis.spacing * strides[i], first), targets);
+      begin_[i] = axis.count * part / parts, count_[i] = axis.count * (part + 1) / parts - begin_[i];
+      positions[i] = scaled(axis.places(begin_[i], count_[i], axis.spacing), 1, -axis.first);
+      targets = all_sums(scaled(positions[i], strides[i]), targets);
       kernel_taps = all_sums(axis.taps, kernel_taps);
     }
     return !targets.empty();
@@ -98,17 +109,14 @@ class Patch {
     windows = taps = {0};
     for (int i = 3; i >= 0; --i) {
       const SweptAxis& axis = *axes_[i];
-      const int64_t n = count[i], first = begin[i] * axis.step, reads = axis.offsets.size();
-      const int64_t least = reads ? axis.offsets[0] : 0;
-      const int64_t span = reads ? (n - 1) * axis.step + axis.offsets.back() - least + 1 : 1;
+      const Shape starts = axis.places(begin_[i], count_[i], axis.step);
+      const int64_t n = count_[i], reads = axis.offsets.size(), least = reads ? axis.offsets[0] : 0;
+      const int64_t span = reads ? starts.back() - starts[0] + axis.offsets.back() - least + 1 : 1;
       // Where the windows do not overlap, each tap gets its own copy and the gaps are left out.
       const bool overlaps = span <= reads * n;
-      Shape places = overlaps ? multiples(span, 1, first + least)
-                              : all_sums(axis.offsets, multiples(n, axis.step, first));
-      Shape offsets(reads);
-      for (int64_t k = 0; k < reads; ++k) offsets[k] = size * (overlaps ? axis.offsets[k] - least : k * n);
-      taps = all_sums(offsets, taps);
-      windows = all_sums(multiples(n, size * (overlaps ? axis.step : 1)), windows);
+      Shape places = overlaps ? multiples(span, 1, starts[0] + least) : all_sums(axis.offsets, starts);
+      taps = all_sums(overlaps ? scaled(axis.offsets, size, least) : multiples(reads, n * size), taps);
+      windows = all_sums(overlaps ? scaled(starts, size, starts[0]) : multiples(n, size), windows);
       size *= places.size();
       for (int64_t& x : places) x = x >= 0 && x < shape[i] ? x * strides[i] : kPadding;
       i == 3 ? pixels = places : lines = all_sums(places, lines);
@@ -136,11 +144,11 @@ class Patch {
     values = source, windows = {0}, taps = Shape(kernel_taps.size(), 0);
     for (int i = 3; i >= 0; --i) {
       const int64_t step = axes_[i]->step * strides[i];
-      windows = all_sums(multiples(count[i], step, begin[i] * step), windows);
+      windows = all_sums(multiples(count_[i], step, begin_[i] * step), windows);
     }
   }
 
-  int64_t begin[4], count[4];  // of the positions on each axis
+  Shape positions[4];  // in the target, on each axis
   Shape targets;               // where each position's channels are in the target
   Shape kernel_taps;           // where each tap's weight is in a kernel
   // A position's tap has its channels at `values[windows[position] + taps[tap]]`.
@@ -154,6 +162,7 @@ class Patch {
 
   const Sweep& sweep_;
   const SweptAxis* axes_[4];
+  int64_t begin_[4], count_[4];
   Workspace workspace_;
   std::vector<std::pair<int64_t, int64_t>> runs_;  // of neighbours in a line: start and length
 };

@@ -37,6 +37,12 @@ Shape multiples(int64_t count, int64_t step, int64_t first = 0) {
   return all;
 }
 
+// The distance of each from `origin`, times `factor`.
+Shape scaled(Shape all, int64_t factor, int64_t origin = 0) {
+  for (int64_t& each : all) each = (each - origin) * factor;
+  return all;
+}
+
 // Each of `outer` plus each of `inner`, in row-major order.
 Shape all_sums(const Shape& outer, const Shape& inner) {
   Shape all(outer.size() * inner.size());
