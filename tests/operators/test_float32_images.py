@@ -244,6 +244,15 @@ def test_a_second_derivative_through_a_convolution_is_refused_as_in_stock(enable
         penalty.backward()
 
 
+def test_an_input_whose_gradient_is_blocked_gets_zeros():
+    x = nd.ones((8, 19, 20, 20))
+    x.attach_grad("add")
+    with mxamp.autocast("fastest"), operators_run() as ran, autograd.record():
+        y = nd.BlockGrad(nd.UpSampling(x, scale=2, sample_type="nearest"))
+    y.backward()
+    assert ran["_mxamp_resample"] and not values_of(x.grad).any()
+
+
 def test_a_backward_pass_in_predict_mode_follows_a_forward_pass_in_it():
     def gradient(dtype):
         net, x = prepared("residual", None if dtype == "float64" else {}, IMAGES, dtype)

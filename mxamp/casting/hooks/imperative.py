@@ -268,7 +268,9 @@ def cast_array(
             steps = [("Cast", {"dtype": dtype}), *steps]  # it does the adding for the others
     if not steps:
         return array
-    if mx.autograd.is_recording() and not steps[-1][0].startswith(NATIVE_PREFIX):
+    # No gradient of a native operator is known to be zero, and a bare Cast allows `create_graph`.
+    only_adds = before_native and steps == [("Cast", {"dtype": FLOAT32})] and dtype == FLOAT32
+    if mx.autograd.is_recording() and not (only_adds or steps[-1][0].startswith(NATIVE_PREFIX)):
         result = as_one_operator(tuple((op, *attrs.items()) for op, attrs in steps))(array)
         return same_kind(result, array)
     return run_steps(array, steps)

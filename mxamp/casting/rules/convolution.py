@@ -23,6 +23,7 @@ from mxamp.casting.rules.site import (
     FASTER_IN_FLOAT32,
     LARGER_BATCH,
     NEGLIGIBLE_WORK,
+    NO_BFLOAT16,
     REAL,
     SLOWER_WITH_AMX,
     TOO_SMALL,
@@ -45,17 +46,13 @@ CLIPPING = "__clipping__"
 def _in_float32(site: Site) -> Lowering | None:
     if not can_convolve_in_float32(site):
         return None
-    if site.operands[0].is_channels_last:
-        return _with_clipping(site)
-    if _work(site) < NEGLIGIBLE_WORK:
-        return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-    call, weight = site.call, site.shapes[1]
-    if _suits_mxnet(site) and len(weight) == 4 and not call.training and call.train_mode is None:
-        return site.run_in(WIDE, "a Module that only infers is fused by MXNet")
-    if _suits_mxnet(site) and not call.feeds_layers and not _saves_products(site):
-        reason = "by itself, moving its channels last and back would cost more than it gains"
-        return site.run_in(WIDE, reason, "hybridize")
-    return _with_clipping(site)
+    call, is_planar = site.call, len(site.shapes[0]) == 4
+    # A Module that is bound for inference folds BatchNorm into MXNet's 2-D convolutions.
+    is_folded = is_planar and not call.training and call.train_mode is None
+    # A layer by itself has to move its channels last and back, which only fewer products pay for.
+    is_alone = not (call.feeds_layers or _saves_products(site))
+    gains = _work(site) >= NEGLIGIBLE_WORK and not ((is_folded or is_alone) and _suits_mxnet(site))
+    return _with_clipping(site) if gains or site.operands[0].is_channels_last else None
 
 
 def _suits_mxnet(site: Site) -> bool:
@@ -166,10 +163,11 @@ def on_own_convolution(
     # Inference in a graph casts each weight once, and moves its channels last.
     infers = call.in_graph and not call.training
     keeps_weight = is_low and infers and site.operands[1].has_fixed_shape
+    why_wide = FASTER_IN_FLOAT32 if site.backend.has_bfloat16 else NO_BFLOAT16
     lowering = site.native(
         name,
         REAL if is_low and call.feeds_images else WIDE,
-        "it sums bfloat16 products in float32" if is_low else FASTER_IN_FLOAT32,
+        "it sums bfloat16 products in float32" if is_low else why_wide,
         (),
         product_type=dtype,
         takes_channels_last=takes_last,
