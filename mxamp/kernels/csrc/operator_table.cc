@@ -25,6 +25,7 @@ namespace {
 #include "operators/support/sweeps.h"
 #include "operators/support/sweeping.h"
 #include "operators/support/winograd.h"
+#include "operators/support/convolving_float32.h"
 #include "operators/support/copies.h"
 #include "all_operators.h"
 

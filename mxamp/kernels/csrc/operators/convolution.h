@@ -2,26 +2,6 @@
 //
 // It computes with the channels last. Data or a result in MXNet's order is moved inside, so that no
 // second copy of it is kept for the backward pass.
-
-void convolve(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
-  if (c.data.count == 0) return fill_zeros(o.weight, pass == kWeightGradient ? c.weights() : 0);
-  if (c.type != kFloat32) return convolve_in_bfloat16(c, pass, o);
-  require(!c.weight_is_channels_last, "a float32 weight must have its channels first");
-  // So few channels would leave a register mostly empty, and the gradients of whole windows do not.
-  if (pass == kDataGradient && c.groups == 1 && c.data.channels <= 4 && c.taps() > 1) {
-    return convolve_by_products(c, pass, o);
-  }
-  const bool is_backward = pass == kDataGradient, by_tiles = suits_winograd(c, is_backward);
-  if (pass == kWeightGradient) {
-    const auto sum = c.is_depthwise() ? sum_depthwise : by_tiles ? sum_winograd : sum_products;
-    return sum(c, o.x.floats(), o.y.floats(), o.weight);
-  }
-  const auto sweep = c.is_depthwise() ? sweep_depthwise : by_tiles ? sweep_winograd : sweep_products;
-  const Buffer weights = converted(o.weight, c.weights(), kFloat32);
-  sweep(c, is_backward, (is_backward ? o.y : o.x).floats(), weights.floats(), o.bias,
-        (is_backward ? o.x : o.y).floats());
-}
-
 struct Op : Operator {
   explicit Op(const Attributes& attrs, bool is_transposed = false)
       : window(attrs),
@@ -43,7 +23,7 @@ struct Op : Operator {
             "the weight does not fit the data");
     result.is_channels_last = gives_channels_last, result.channels = is_transposed ? second : first;
     require(in.size() == 2 || in[2] == Shape{result.channels}, "the bias does not fit the weight");
-    window.kernel = weight.extents;
+    window.kernel = weight.extents, weights = weight.size();
     result.extents =
         is_transposed ? window.covered(data.extents, adjust) : window.positions(data.extents);
     return {result.shape()};
@@ -55,7 +35,7 @@ struct Op : Operator {
     result.fill(out[0], type, [&](Values sums) {
       run(kForward, data.channels_last(in[0], type), in[1], sums,
           adds_later ? nullptr : bias.floats());
-      if (adds_later) add_bias(sums, bias.floats());
+      if (adds_later) add_bias(result, sums, bias.floats());
       if (clipping) rectify(sums);
     });
   }
@@ -71,17 +51,6 @@ struct Op : Operator {
     if (in.size() > 2) {
       sum_rows(heads, result.count * result.area(), result.channels, grads.of_inputs[2]);
     }
-  }
-
-  void add_bias(Values sums, const float* bias) const {
-    const int64_t width = result.channels;
-    in_parallel(result.count * result.area(), width, [&](int64_t row, int64_t end) {
-      for (std::vector<float> sum(width); row < end; ++row) {
-        copy_run(sums + row * width, sum.data(), width);
-        add_to(sum.data(), bias, width);
-        (sums + row * width).write(sum.data(), width);
-      }
-    });
   }
 
   void rectify(Values sums) const {
@@ -109,6 +78,8 @@ struct Op : Operator {
   }
 
   void run(ConvolutionPass pass, Values x, Values weight, Values y, float* bias = nullptr) const {
+    if (data.count == 0) return fill_zeros(weight, pass == kWeightGradient ? weights : 0);
+    const auto convolve = type == kFloat32 ? convolve_in_float32 : convolve_in_bfloat16;
     if (!is_transposed)
       return convolve({data, result, window, groups, type, weight_is_channels_last}, pass,
                       {x, weight, y, bias});
@@ -124,4 +95,5 @@ struct Op : Operator {
   const Clipping clipping;
   const int type;
   Images data, result;
+  int64_t weights;
 };

@@ -20,6 +20,17 @@ struct ConvolutionOperands {
   float* bias;
 };
 
+void add_bias(const Images& result, Values sums, const float* bias) {
+  const int64_t width = result.channels;
+  in_parallel(result.count * result.area(), width, [&](int64_t row, int64_t end) {
+    for (std::vector<float> sum(width); row < end; ++row) {
+      copy_run(sums + row * width, sum.data(), width);
+      add_to(sum.data(), bias, width);
+      (sums + row * width).write(sum.data(), width);
+    }
+  });
+}
+
 ConvolutionForm form_of(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
   ConvolutionForm f = {c.data.count, c.data.channels, c.result.channels, c.groups, c.data.axes};
   for (int i = 0; i < 3; ++i) {

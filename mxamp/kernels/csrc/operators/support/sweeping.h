@@ -55,37 +55,38 @@ void sweep_products(const Convolution& c, bool is_backward, const float* from, c
   });
 }
 
-// Calls `add(first box, end, first channel, channels, sums)` so as to cover all boxes and all
-// `channels`, and returns the total of what it adds to the `size` sums. Few sums are formed apart
-// for each thread's boxes. Many are shared out by channels, at most `together` at a time.
-template <class Add>
-Buffer summed_over_boxes(int64_t boxes, int64_t channels, int64_t together, int64_t size,
-                         int64_t work, const Add& add) {
+// Calls `sum(first box, end, first channel, channels, sums)` so as to cover all boxes and all
+// `channels`. It sets those channels' share of the `size` sums, whose total ends up in `total`. Few
+// sums are formed apart for each thread's boxes. Many are shared out, `together` channels at a time.
+template <class Sum>
+void sum_over_boxes(int64_t boxes, int64_t channels, int64_t together, int64_t work, float* total,
+                    int64_t size, const Sum& sum) {
   const int64_t threads = threads_for(work), kMaxSums = 1 << 20, kUnit = channels > 32 ? 8 : 1;
   const bool is_uneven = boxes % threads && boxes < 4 * threads && channels > 32;
   const int64_t parts = is_uneven ? 1 : std::max<int64_t>(std::min({threads, boxes, kMaxSums / size}), 1);
   const int64_t team = parts_of(threads, parts), units = parts_of(channels, kUnit);
   const int64_t slices = std::min(team * parts_of(parts_of(channels, together), team), units);
-  const Buffer sums(parts * size);
-  each_run(parts * size, [&](int64_t at, int64_t n) { fill_zeros(sums + at, n); });
+  const Buffer others((parts - 1) * size);
   in_parallel(parts * slices, parts_of(work, parts * slices), [&](int64_t task, int64_t end) {
     for (; task < end; ++task) {
       const int64_t part = task / slices, slice = task % slices, first = units * slice / slices * kUnit;
       const int64_t last = std::min(units * (slice + 1) / slices * kUnit, channels);
-      add(boxes * part / parts, boxes * (part + 1) / parts, first, last - first, sums.floats() + part * size);
+      float* sums = part ? others.floats() + (part - 1) * size : total;
+      sum(boxes * part / parts, boxes * (part + 1) / parts, first, last - first, sums);
     }
   });
   each_run(parts > 1 ? size : 0, [&](int64_t at, int64_t n) {
-    for (int64_t part = 1; part < parts; ++part) add_to(sums.floats() + at, sums.floats() + part * size + at, n);
+    for (int64_t i = 0; i < parts - 1; ++i) add_to(total + at, others.floats() + i * size + at, n);
   });
-  return sums;
 }
 
-void sum_products(const Convolution& c, const float* data, const float* heads, Values to) {
+// The weights' gradient, with the filters of each group last.
+void sum_windows(const Convolution& c, const float* data, const float* heads, float* to) {
   Sweep sweep(c, false);
   const Kernels kernels(c, false);
   const int64_t taps = c.taps(), filters = kernels.outputs, inputs = kernels.inputs;
   const auto add = [&](int64_t box, int64_t end, int64_t first, int64_t count, float* sums) {
+    fill_zeros(sums + first * taps * filters, count * taps * filters);
     for (Patch patch(sweep); box < end; ++box) {
       patch.select(box), patch.copy_from(data + first, count);
       for (int64_t& tap : patch.kernel_taps) tap *= filters;
@@ -100,9 +101,18 @@ void sum_products(const Convolution& c, const float* data, const float* heads, V
     }
   };
   const int64_t together = std::max<int64_t>(std::min<int64_t>(1152 / taps, 256), 1);
-  const Buffer sums =
-      summed_over_boxes(sweep.divide(kDepth), c.data.channels, together, c.weights(), work_of(c), add);
-  transpose_each(sums, to, c.groups, inputs * taps, filters);
+  sum_over_boxes(sweep.divide(kDepth), c.data.channels, together, work_of(c), to, c.weights(), add);
+}
+
+void sum_products(const Convolution& c, const float* data, const float* heads, float* to) {
+  const int64_t inputs = c.data.channels / c.groups, filters = c.result.channels / c.groups;
+  if (is_pointwise(c) && c.window.stride == Shape(3, 1) && inputs >= std::min(filters, 4 * kPanel)) {
+    // With the two exchanged, the sums come out in the order of the weights.
+    return sum_windows({c.result, c.data, c.window, c.groups}, heads, data, to);
+  }
+  const Buffer sums(c.weights());
+  sum_windows(c, data, heads, sums.floats());
+  transpose_each(sums, to, c.groups, inputs * c.taps(), filters);
 }
 
 // With one channel and one filter in each group, a pack holds the same sum of several groups.
@@ -163,10 +173,11 @@ void sweep_depthwise(const Convolution& c, bool is_backward, const float* from, 
   });
 }
 
-void sum_depthwise(const Convolution& c, const float* data, const float* heads, Values to) {
+void sum_depthwise(const Convolution& c, const float* data, const float* heads, float* to) {
   Sweep sweep(c, false);
   const int64_t channels = c.groups, boxes = sweep.divide(depthwise_positions(c, false));
   const auto add = [&](int64_t box, int64_t end, int64_t begin, int64_t width, float* sums) {
+    for (int64_t tap = 0; tap < c.taps(); ++tap) fill_zeros(sums + tap * channels + begin, width);
     Workspace workspace;
     for (Patch patch(sweep); box < end; ++box) {
       patch.select(box), patch.copy_from(data + begin, width);
@@ -189,6 +200,7 @@ void sum_depthwise(const Convolution& c, const float* data, const float* heads, 
       }
     }
   };
-  const Buffer sums = summed_over_boxes(boxes, channels, channels, c.weights(), work_of(c), add);
+  const Buffer sums(c.weights());
+  sum_over_boxes(boxes, channels, channels, work_of(c), sums.floats(), c.weights(), add);
   transpose_each(sums, to, 1, c.taps(), channels);
 }

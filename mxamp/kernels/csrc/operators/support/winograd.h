@@ -189,16 +189,17 @@ void sweep_winograd(const Convolution& c, bool is_backward, const float* from, c
 }
 
 // The weights' gradient takes the transposes of the result's and the weights' transforms.
-void sum_winograd(const Convolution& c, const float* values, const float* heads, Values to) {
+void sum_winograd(const Convolution& c, const float* values, const float* heads, float* to) {
   TiledSweep sweep(c, false);
   const int64_t layers = c.window.kernel[0], filters = c.result.channels, kernels = layers * c.data.channels;
-  const int64_t width = kPanel * parts_of(filters, kPanel), stride = pitch_for(kernels * width);
+  const int64_t width = kPanel * parts_of(filters, kPanel), stride = pitch_for(kernels * filters);
   const int64_t across = sweep.across(), down = sweep.down();
-  const auto add = [&](int64_t box, int64_t end, int64_t first, int64_t count, float* sums) {
+  const auto add = [&](int64_t begin, int64_t end, int64_t first, int64_t count, float* sums) {
     TransformedData data;
     Workspace workspace;
-    const Shape rows = all_sums(multiples(layers, width), multiples(count, layers * width, first * layers * width));
-    for (Patch patch(sweep); box < end; ++box) {
+    const Shape rows = all_sums(multiples(layers, filters), multiples(count, layers * filters, first * layers * filters));
+    Patch patch(sweep);
+    for (int64_t box = begin; box < end; ++box) {
       patch.select(box), patch.copy_from(values + first, count), data.fill(sweep, patch, count);
       const int64_t tiles = data.rows.size(), apart = pitch_for(tiles * width);
       float* panels = workspace.of(sweep.points * apart);
@@ -217,20 +218,20 @@ void sum_winograd(const Convolution& c, const float* values, const float* heads,
       for (int64_t point = 0; point < sweep.points; ++point) {
         multiply_tiles({data.values + point * data.stride, data.columns, data.rows},
                        Packed{panels + point * apart, tiles},
-                       {sums + point * stride, rows, nullptr, true}, 0, filters);
+                       {sums + point * stride, rows, nullptr, box > begin}, 0, filters);
       }
     }
   };
-  const Buffer sums = summed_over_boxes(sweep.divide(kBoxPoints / sweep.points), c.data.channels, 256, sweep.points * stride, work_of(c), add);
-  const Buffer by_tap(c.weights());
+  const Buffer sums(sweep.points * stride), by_tap(c.weights());
+  sum_over_boxes(sweep.divide(kBoxPoints / sweep.points), c.data.channels, 256, work_of(c), sums.floats(), sweep.points * stride, add);
   in_parallel(kernels, sweep.points * filters, [&](int64_t kernel, int64_t end) {
     for (; kernel < end; ++kernel) {
       for (int64_t at = 0, n = filters; n > 0; at += kPack, n -= kPack) {
-        const float* sum = sums.floats() + kernel * width + at;
+        const float* sum = sums.floats() + kernel * filters + at;
         float* target = by_tap.floats() + kernel * sweep.taps * filters + at;
         transform_square<4, 3>(
  sweep.is_flat, MXAMP_TRANSFORM(y[0] = x[0] + (x[1] + x[2]) * .5f, y[1] = (x[1] - x[2]) * .5f, y[2] = x[3] + (x[1] + x[2]) * .5f),
-            MXAMP_READ { return load_pack(sum + (4 * i + j) * stride); },
+            MXAMP_READ { return load_pack(sum + (4 * i + j) * stride, n); },
             MXAMP_WRITE { store_pack(x, target + (3 * i + j) * filters, n); });
       }
     }
