@@ -52,7 +52,8 @@ struct Op : Operator {
     if (method == "bilinear" && n != m) {
       const float scale = m > 1 ? float(n - aligns_corners) / (m - aligns_corners) : 0.f;
       // It is volatile so that it is rounded, and not fused into the difference below.
-      const volatile float exact = aligns_corners ? scale * at : std::max(scale * (at + .5) - .5, 0.);
+      const volatile float exact =
+          aligns_corners ? scale * at : std::max(scale * (at + .5) - .5, 0.);
       const int64_t first = std::min<int64_t>(exact, n - 1);
       return {{first, 1 - (exact - first)}, {std::min(first + 1, n - 1), exact - first}};
     }
@@ -96,7 +97,8 @@ struct Op : Operator {
         const int64_t length = lengths[run], count = counts[run];
         for (int64_t at = 0; at < length; at += kPack) {
           Pack sum = Pack{} + (count ? 0.f : filler);
-          for (int64_t i = 0; i < count; ++i) sum += first[i].weight * load_pack(line + first[i].position + at);
+          for (int64_t i = 0; i < count; ++i)
+            sum += first[i].weight * load_pack(line + first[i].position + at);
           store_pack(sum, to + at);
         }
         to += length, first += count;
@@ -108,7 +110,8 @@ struct Op : Operator {
   };
 
   // For each line of the target, whole lines of the source are summed, and then their values.
-  void apply(const Images& from, Values source, const Images& to, Values target, bool is_backward) const {
+  void apply(const Images& from, Values source, const Images& to, Values target,
+             bool is_backward) const {
     const int64_t channels = is_channels_last ? from.channels : 1;
     const int64_t width = from.extents[2] * channels, length = to.extents[2] * channels;
     const std::vector<Terms> layers = table(0, is_backward), rows = table(1, is_backward);
@@ -122,8 +125,10 @@ struct Op : Operator {
         bool is_first = true;
         for (Term z : layers[line / rows.size() % layers.size()]) {
           for (Term y : rows[line % rows.size()]) {
-            const int64_t at = (image * from.extents[0] + z.position) * from.extents[1] + y.position;
-            const float *x = (source + at * width).read(width, scratch.data()), by = z.weight * y.weight;
+            const int64_t at =
+                (image * from.extents[0] + z.position) * from.extents[1] + y.position;
+            const float *x = (source + at * width).read(width, scratch.data()),
+                        by = z.weight * y.weight;
             if (is_first) {
               MXAMP_EACH(i, width) sum[i] = by * x[i];
             } else {

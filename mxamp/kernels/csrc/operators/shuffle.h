@@ -1,9 +1,11 @@
-// ShuffleNet's order of the last axis, which takes one value from each of its `groups` in turn: (data).
+// ShuffleNet's order of the last axis, which takes one value from each of its `groups` in turn:
+// (data).
 struct Op : Operator {
   explicit Op(const Attributes& attrs) : groups(attrs.integer("groups")) {}
 
   Shapes shapes(Shapes& in) override {
-    require(!in[0].empty() && groups > 0 && in[0].back() % groups == 0, "the groups do not fit the data");
+    require(!in[0].empty() && groups > 0 && in[0].back() % groups == 0,
+            "the groups do not fit the data");
     width = in[0].back(), rows = product_of(in[0], 0, in[0].size() - 1);
     return {in[0]};
   }
@@ -13,7 +15,8 @@ struct Op : Operator {
   }
 
   void backward(const Tensors&, const Tensors&, const Gradients& grads) override {
-    if (grads.of_inputs[0].data) interleave(grads.of_outputs[0], width / groups, grads.of_inputs[0]);
+    if (grads.of_inputs[0].data)
+      interleave(grads.of_outputs[0], width / groups, grads.of_inputs[0]);
   }
 
   void interleave(Values from, int64_t parts, Values to) const {

@@ -1,4 +1,5 @@
-// The ways to make the three passes of a convolution in bfloat16, on images that have their channels last.
+// The ways to make the three passes of a convolution in bfloat16, on images that have their
+// channels last.
 
 struct Convolution {
   Images data, result;
@@ -191,9 +192,8 @@ void convolve_depthwise(const Convolution& c, ConvolutionPass pass, const Convol
   const int64_t channels = c.data.channels, area = c.result.area(), work = c.weights();
   const int64_t image = c.data.area() * channels, rows = c.data.count * area;
   using Item = uint16_t;
-  const auto value = [](Item x) __attribute__((always_inline)) {
-    return from_bits(uint32_t(x) << 16);
-  };
+  const auto value = [](Item x)
+                         __attribute__((always_inline)) { return from_bits(uint32_t(x) << 16); };
   const Item *x = static_cast<Item*>(o.x.data), *y = static_cast<Item*>(o.y.data);
   if (pass == kWeightGradient) {
     const Buffer sums =
@@ -274,7 +274,8 @@ bool is_ordinary(const Convolution& c) {
   return fits;
 }
 
-void convolve_in_bfloat16(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
+void convolve_in_bfloat16(const Convolution& c, ConvolutionPass pass,
+                          const ConvolutionOperands& o) {
   if (c.is_depthwise()) return convolve_depthwise(c, pass, o);
   // The direct kernels fill AMX's tiles from one line of a map, which is slow where that is short.
   const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;

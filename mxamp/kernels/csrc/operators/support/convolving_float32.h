@@ -21,7 +21,8 @@ bool convolve_mirrored(const Convolution& c, ConvolutionPass pass, const Convolu
   for (int64_t kernel = 0; kernel < filters * channels; ++kernel) {
     float* own = o.weight.floats() + kernel * taps;
     float* other = weights.floats() + (kernel % channels * filters + kernel / channels) * taps;
-    pass == kForward ? std::reverse_copy(own, own + taps, other) : std::reverse_copy(other, other + taps, own);
+    pass == kForward ? std::reverse_copy(own, own + taps, other)
+                     : std::reverse_copy(other, other + taps, own);
   }
   if (pass == kForward) convolve_in_float32(mirror, kDataGradient, {o.y, weights, o.x});
   if (o.bias) add_bias(c.result, o.y, o.bias);
@@ -31,13 +32,15 @@ bool convolve_mirrored(const Convolution& c, ConvolutionPass pass, const Convolu
 void convolve_in_float32(const Convolution& c, ConvolutionPass pass, const ConvolutionOperands& o) {
   require(!c.weight_is_channels_last, "a float32 weight must have its channels first");
   if (o.weight.dtype != kFloat32) {
-    const Buffer wide = pass == kWeightGradient ? Buffer(c.weights()) : converted(o.weight, c.weights(), kFloat32);
+    const Buffer wide =
+        pass == kWeightGradient ? Buffer(c.weights()) : converted(o.weight, c.weights(), kFloat32);
     convolve_in_float32(c, pass, {o.x, wide, o.y, o.bias});
     return copy(wide, o.weight, pass == kWeightGradient ? c.weights() : 0);
   }
   const bool is_backward = pass == kDataGradient, has_windows = c.groups == 1 && c.taps() > 1;
   // The gradients of whole windows fill the registers.
-  if (has_windows && is_backward && c.data.channels <= kFewChannels) return convolve_by_products(c, pass, o);
+  if (has_windows && is_backward && c.data.channels <= kFewChannels)
+    return convolve_by_products(c, pass, o);
   const bool narrows = c.result.channels <= kFewChannels && c.data.channels >= 4 * kFewChannels;
   if (has_windows && !is_backward && narrows && convolve_mirrored(c, pass, o)) return;
 
@@ -46,7 +49,9 @@ void convolve_in_float32(const Convolution& c, ConvolutionPass pass, const Convo
     const auto sum = c.is_depthwise() ? sum_depthwise : by_tiles ? sum_winograd : sum_products;
     return sum(c, o.x.floats(), o.y.floats(), o.weight.floats());
   }
-  const auto sweep = c.is_depthwise() ? sweep_depthwise : by_tiles ? sweep_winograd : sweep_products;
+  const auto sweep = c.is_depthwise() ? sweep_depthwise
+                     : by_tiles       ? sweep_winograd
+                                      : sweep_products;
   sweep(c, is_backward, (is_backward ? o.y : o.x).floats(), o.weight.floats(), o.bias,
         (is_backward ? o.x : o.y).floats());
 }

@@ -45,11 +45,11 @@ void sweep_products(const Convolution& c, bool is_backward, const float* from, c
       for (int64_t panel = all_panels * share / shares, next; panel < last; panel = next) {
         const int64_t group = panel / panels, first = group * kernels.outputs;
         next = std::min(last, (group + 1) * panels);
-        multiply_tiles({patch.values + group * kernels.inputs, patch.windows, terms},
-                       Unpacked{weights + group * (c.weights() / c.groups), rows, kernels.output_stride},
-                       {to + first, patch.targets, bias ? bias + first : nullptr, false},
-                       panel % panels * kPanel,
-                       std::min((next - group * panels) * kPanel, kernels.outputs));
+        multiply_tiles(
+            {patch.values + group * kernels.inputs, patch.windows, terms},
+            Unpacked{weights + group * (c.weights() / c.groups), rows, kernels.output_stride},
+            {to + first, patch.targets, bias ? bias + first : nullptr, false},
+            panel % panels * kPanel, std::min((next - group * panels) * kPanel, kernels.outputs));
       }
     }
   });
@@ -57,19 +57,22 @@ void sweep_products(const Convolution& c, bool is_backward, const float* from, c
 
 // Calls `sum(first box, end, first channel, channels, sums)` so as to cover all boxes and all
 // `channels`. It sets those channels' share of the `size` sums, whose total ends up in `total`. Few
-// sums are formed apart for each thread's boxes. Many are shared out, `together` channels at a time.
+// sums are formed apart for each thread's boxes. Many are shared out, `together` channels at a
+// time.
 template <class Sum>
 void sum_over_boxes(int64_t boxes, int64_t channels, int64_t together, int64_t work, float* total,
                     int64_t size, const Sum& sum) {
   const int64_t threads = threads_for(work), kMaxSums = 1 << 20, kUnit = channels > 32 ? 8 : 1;
   const bool is_uneven = boxes % threads && boxes < 4 * threads && channels > 32;
-  const int64_t parts = is_uneven ? 1 : std::max<int64_t>(std::min({threads, boxes, kMaxSums / size}), 1);
+  const int64_t parts =
+      is_uneven ? 1 : std::max<int64_t>(std::min({threads, boxes, kMaxSums / size}), 1);
   const int64_t team = parts_of(threads, parts), units = parts_of(channels, kUnit);
   const int64_t slices = std::min(team * parts_of(parts_of(channels, together), team), units);
   const Buffer others((parts - 1) * size);
   in_parallel(parts * slices, parts_of(work, parts * slices), [&](int64_t task, int64_t end) {
     for (; task < end; ++task) {
-      const int64_t part = task / slices, slice = task % slices, first = units * slice / slices * kUnit;
+      const int64_t part = task / slices, slice = task % slices,
+                    first = units * slice / slices * kUnit;
       const int64_t last = std::min(units * (slice + 1) / slices * kUnit, channels);
       float* sums = part ? others.floats() + (part - 1) * size : total;
       sum(boxes * part / parts, boxes * (part + 1) / parts, first, last - first, sums);
@@ -106,7 +109,8 @@ void sum_windows(const Convolution& c, const float* data, const float* heads, fl
 
 void sum_products(const Convolution& c, const float* data, const float* heads, float* to) {
   const int64_t inputs = c.data.channels / c.groups, filters = c.result.channels / c.groups;
-  if (is_pointwise(c) && c.window.stride == Shape(3, 1) && inputs >= std::min(filters, 4 * kPanel)) {
+  if (is_pointwise(c) && c.window.stride == Shape(3, 1) &&
+      inputs >= std::min(filters, 4 * kPanel)) {
     // With the two exchanged, the sums come out in the order of the weights.
     return sum_windows({c.result, c.data, c.window, c.groups}, heads, data, to);
   }
@@ -122,7 +126,8 @@ int64_t depthwise_positions(const Convolution& c, bool is_backward) {
   return std::max<int64_t>(kCached / (c.groups * reads), 64);
 }
 
-// `kCount` sums at once, of `terms` products: factor(term) times what is at `starts[i] + offsets[term]`.
+// `kCount` sums at once, of `terms` products: factor(term) times what is at `starts[i] +
+// offsets[term]`.
 template <int kCount, class Factor, class Store>
 MXAMP_INLINE void sum_packs(const float* values, const int64_t* starts, const Shape& offsets,
                             const Factor& factor, const Store& store) {
@@ -146,12 +151,13 @@ MXAMP_INLINE void in_unrolled_runs(int64_t count, const Visit& visit) {
   for (; at < count; ++at) visit(at, std::integral_constant<int, 1>());
 }
 
-void sweep_depthwise(const Convolution& c, bool is_backward, const float* from, const float* weights,
-                     const float* bias, float* to) {
+void sweep_depthwise(const Convolution& c, bool is_backward, const float* from,
+                     const float* weights, const float* bias, float* to) {
   Sweep sweep(c, is_backward);
   const int64_t channels = c.groups, boxes = sweep.divide(depthwise_positions(c, is_backward));
   const Buffer by_tap(c.weights() + kPack);
-  fill_zeros(by_tap + c.weights(), kPack), transpose_each(const_cast<float*>(weights), by_tap, 1, channels, c.taps());
+  fill_zeros(by_tap + c.weights(), kPack),
+      transpose_each(const_cast<float*>(weights), by_tap, 1, channels, c.taps());
   in_parallel(boxes, parts_of(work_of(c), boxes), [&](int64_t box, int64_t end) {
     for (Patch patch(sweep); box < end; ++box) {
       if (!patch.select(box)) continue;

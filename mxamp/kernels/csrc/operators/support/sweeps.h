@@ -92,7 +92,8 @@ class Patch {
     for (int i = 3; i >= 0; box /= sweep_.parts[i--]) {
       const SweptAxis& axis = *axes_[i];
       const int64_t parts = sweep_.parts[i], part = box % parts;
-      begin_[i] = axis.count * part / parts, count_[i] = axis.count * (part + 1) / parts - begin_[i];
+      begin_[i] = axis.count * part / parts,
+      count_[i] = axis.count * (part + 1) / parts - begin_[i];
       positions[i] = scaled(axis.places(begin_[i], count_[i], axis.spacing), 1, -axis.first);
       targets = all_sums(scaled(positions[i], strides[i]), targets);
       kernel_taps = all_sums(axis.taps, kernel_taps);
@@ -114,8 +115,10 @@ class Patch {
       const int64_t span = reads ? starts.back() - starts[0] + axis.offsets.back() - least + 1 : 1;
       // Where the windows do not overlap, each tap gets its own copy and the gaps are left out.
       const bool overlaps = span <= reads * n;
-      Shape places = overlaps ? multiples(span, 1, starts[0] + least) : all_sums(axis.offsets, starts);
-      taps = all_sums(overlaps ? scaled(axis.offsets, size, least) : multiples(reads, n * size), taps);
+      Shape places =
+          overlaps ? multiples(span, 1, starts[0] + least) : all_sums(axis.offsets, starts);
+      taps =
+          all_sums(overlaps ? scaled(axis.offsets, size, least) : multiples(reads, n * size), taps);
       windows = all_sums(overlaps ? scaled(starts, size, starts[0]) : multiples(n, size), windows);
       size *= places.size();
       for (int64_t& x : places) x = x >= 0 && x < shape[i] ? x * strides[i] : kPadding;
@@ -125,7 +128,8 @@ class Patch {
     values = to;
     const bool joins = pitch == sweep_.from.channels && pitch == channels;
     for (size_t x = 0, n; x < pixels.size(); x += n) {
-      for (n = 1; joins && x + n < pixels.size() && pixels[x + n] == pixels[x + n - 1] + pitch;) ++n;
+      for (n = 1; joins && x + n < pixels.size() && pixels[x + n] == pixels[x + n - 1] + pitch;)
+        ++n;
       runs_.push_back({pixels[x], int64_t(n)});
     }
     for (int64_t line : lines) {
@@ -149,8 +153,8 @@ class Patch {
   }
 
   Shape positions[4];  // in the target, on each axis
-  Shape targets;               // where each position's channels are in the target
-  Shape kernel_taps;           // where each tap's weight is in a kernel
+  Shape targets;       // where each position's channels are in the target
+  Shape kernel_taps;   // where each tap's weight is in a kernel
   // A position's tap has its channels at `values[windows[position] + taps[tap]]`.
   const float* values;
   Shape windows, taps;

@@ -70,7 +70,8 @@ struct Unpacked {
     const float* from = values + column * stride;
     const int64_t* at = rows.data() + row;
     for (int64_t i = 0; i < depth;) {
-      const int64_t step = stride > 1 && width % 8 == 0 && i + 8 <= depth ? step_of_eight(at + i) : 0;
+      const int64_t step =
+          stride > 1 && width % 8 == 0 && i + 8 <= depth ? step_of_eight(at + i) : 0;
       float* line = to + i * kPanel;
       if (step) {
         const int64_t lowest = step > 0 ? 0 : 7;
@@ -153,7 +154,8 @@ void multiply_tiles(const Scattered& a, const Right& b, const Sums& c, int64_t b
   const int64_t rows = a.rows.size(), terms = a.columns.size();
   const int64_t block = 8 * parts_of(terms, 8 * std::max<int64_t>(parts_of(terms, kDepth), 1));
   // With few terms several panels fit the cache, and the result is written in longer runs.
-  const int64_t kMaxPanels = 16, together = std::min(kDepth / std::max<int64_t>(block, 1), kMaxPanels);
+  const int64_t kMaxPanels = 16,
+                together = std::min(kDepth / std::max<int64_t>(block, 1), kMaxPanels);
   alignas(64) float scratch[kDepth * kPanel];
   for (int64_t term = 0; term == 0 || term < terms; term += std::max<int64_t>(block, 1)) {
     const int64_t depth = std::min(block, terms - term);
@@ -161,7 +163,8 @@ void multiply_tiles(const Scattered& a, const Right& b, const Sums& c, int64_t b
       const int64_t count = std::min(together, parts_of(end - left, kPanel));
       const float* panels[kMaxPanels];
       for (int64_t j = 0, column = left; j < count; ++j, column += kPanel) {
-        panels[j] = b.panel(term, depth, column, std::min(kPanel, end - column), scratch + j * depth * kPanel);
+        panels[j] = b.panel(term, depth, column, std::min(kPanel, end - column),
+                            scratch + j * depth * kPanel);
       }
       for (int64_t top = 0; top < rows; top += kTileRows) {
         const float *from[kTileRows], *start[kTileRows];
@@ -173,8 +176,9 @@ void multiply_tiles(const Scattered& a, const Right& b, const Sums& c, int64_t b
         }
         for (int64_t j = 0, column = left; j < count; ++j, column += kPanel) {
           const int64_t width = std::min(kPanel, end - column);
-          (width > kPack ? multiply_tile<2> : multiply_tile<1>)(
-              from, a.columns.data() + term, depth, panels[j], start, to, rows - top, column, width);
+          (width > kPack ? multiply_tile<2> : multiply_tile<1>)(from, a.columns.data() + term,
+                                                                depth, panels[j], start, to,
+                                                                rows - top, column, width);
         }
       }
     }
