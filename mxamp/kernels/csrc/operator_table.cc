@@ -7,6 +7,9 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
+#include <numeric>
+#include <sstream>
 
 #include "operator.h"
 #include "products.h"
@@ -21,12 +24,16 @@ namespace {
 #include "operators/support/masks.h"
 #include "operators/support/multiply.h"
 #include "operators/support/convolving.h"
-#include "operators/support/tiles.h"
+#include "operators/support/panels.h"
 #include "operators/support/sweeps.h"
 #include "operators/support/sweeping.h"
 #include "operators/support/winograd.h"
 #include "operators/support/convolving_float32.h"
 #include "operators/support/copies.h"
+#include "operators/support/primitives.h"
+#include "operators/support/programs.h"
+#include "operators/support/tiles.h"
+#include "operators/support/stages.h"
 #include "all_operators.h"
 
 template <class Op>

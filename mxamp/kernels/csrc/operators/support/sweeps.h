@@ -92,7 +92,7 @@ class Patch {
     for (int i = 3; i >= 0; box /= sweep_.parts[i--]) {
       const SweptAxis& axis = *axes_[i];
       const int64_t parts = sweep_.parts[i], part = box % parts;
-      begin_[i] = axis.count * part / parts,
+      begin_[i] = axis.count * part / parts;
       count_[i] = axis.count * (part + 1) / parts - begin_[i];
       positions[i] = scaled(axis.places(begin_[i], count_[i], axis.spacing), 1, -axis.first);
       targets = all_sums(scaled(positions[i], strides[i]), targets);
@@ -104,7 +104,8 @@ class Patch {
   // Copies `channels` channels from `source` on, with zeros for the padding.
   void copy_from(const float* source, int64_t channels) {
     const Shape shape = shape_of(sweep_.from), strides = dense_strides(shape);
-    const int64_t pitch = pitch_for(channels), kPadding = -(int64_t(1) << 60);
+    const int64_t pitch = pitch_for(channels);
+    const int64_t kPadding = -(int64_t(1) << 60);  // any sum of offsets with it is negative
     Shape lines = {0}, pixels;
     int64_t size = pitch;
     windows = taps = {0};
@@ -127,19 +128,18 @@ class Patch {
     float* to = workspace_.of(size);
     values = to;
     const bool joins = pitch == sweep_.from.channels && pitch == channels;
-    for (size_t x = 0, n; x < pixels.size(); x += n) {
-      for (n = 1; joins && x + n < pixels.size() && pixels[x + n] == pixels[x + n - 1] + pitch;)
-        ++n;
-      runs_.push_back({pixels[x], int64_t(n)});
+    std::vector<std::pair<int64_t, int64_t>> runs;  // of neighbours in a line: start and length
+    for (size_t x = 0; x < pixels.size(); ++x) {
+      if (!(joins && x && pixels[x] == pixels[x - 1] + pitch)) runs.push_back({pixels[x], 0});
+      ++runs.back().second;
     }
     for (int64_t line : lines) {
-      for (const auto& run : runs_) {
+      for (const auto& run : runs) {
         const int64_t at = line + run.first, bytes = run.second * channels * sizeof(float);
         at < 0 ? memset(to, 0, bytes) : memcpy(to, source + at, bytes);
         to += run.second * pitch;
       }
     }
-    runs_.clear();
   }
 
   // For windows of one position and no padding, which can be read where they are.
@@ -168,5 +168,4 @@ class Patch {
   const SweptAxis* axes_[4];
   int64_t begin_[4], count_[4];
   Workspace workspace_;
-  std::vector<std::pair<int64_t, int64_t>> runs_;  // of neighbours in a line: start and length
 };

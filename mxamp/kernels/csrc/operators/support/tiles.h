@@ -1,186 +1,135 @@
-// A float32 matrix product on one thread, whose operands are found through tables of offsets. So
-// the windows of a convolution are multiplied where they lie, and a new shape costs nothing.
+// How a stage's places are cut into tiles, and how a tensor's values get into a tile and out of it.
 
-#ifdef __AVX512F__
-const int64_t kPack = 16;
-#else
-const int64_t kPack = 8;
-#endif
-// As many values as one register holds.
-using Pack = float __attribute__((vector_size(kPack * sizeof(float))));
+const int64_t kTile = 512;  // values; a dozen tiles stay in the first cache
+const int64_t kLanes = 8;
+// A tile's scratch memory is a little longer, so that its last run may end in a whole vector.
+const int64_t kSlot = kTile + 2 * kLanes;
 
-// A tile of sums takes twelve registers. A panel is that many columns of the right operand, row
-// after row, and kDepth rows of it stay in the first cache.
-const int64_t kTileRows = 6, kPanel = 2 * kPack, kDepth = 4096 / kPanel;
+typedef float Lanes __attribute__((vector_size(kLanes * sizeof(float))));
+MXAMP_INLINE Lanes lanes_at(const float* values) { return _mm256_loadu_ps(values); }
 
-#define MXAMP_UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); ++i)
+// One tensor's values along a stage's axes.
+struct Access {
+  Values values;
+  Shape strides;
+  int64_t size = 0;  // of the whole tensor
 
-int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+  // Within a tile it has runs of this length, which begin at `starts` and are dense or constant.
+  int64_t run;
+  bool repeats;
+  std::vector<int32_t> starts;
+  Shape steps;  // from tile to tile, along each outer loop
 
-// The first `n` values, or a whole pack if there are more.
-MXAMP_INLINE Pack load_pack(const float* from, int64_t n = kPack) {
-  Pack pack;
-  if (n >= kPack) return memcpy(&pack, from, sizeof(pack)), pack;
-  Pack part = {};
-  MXAMP_UNROLLED(i, kPack - 1) part[i] = i < n ? from[i] : 0.f;
-  return part;
-}
+  bool is_dense() const { return starts.size() == 1 && !repeats; }
 
-MXAMP_INLINE void store_pack(Pack pack, float* to, int64_t n = kPack) {
-  if (n >= kPack) return void(memcpy(to, &pack, sizeof(pack)));
-  MXAMP_UNROLLED(i, kPack - 1) if (i < n) to[i] = pack[i];
-}
-
-Shape multiples(int64_t count, int64_t step, int64_t first = 0) {
-  Shape all(count);
-  for (int64_t i = 0; i < count; ++i) all[i] = first + i * step;
-  return all;
-}
-
-// The distance of each from `origin`, times `factor`.
-Shape scaled(Shape all, int64_t factor, int64_t origin = 0) {
-  for (int64_t& each : all) each = (each - origin) * factor;
-  return all;
-}
-
-// Each of `outer` plus each of `inner`, in row-major order.
-Shape all_sums(const Shape& outer, const Shape& inner) {
-  Shape all(outer.size() * inner.size());
-  auto sum = all.begin();
-  for (int64_t first : outer) {
-    for (int64_t second : inner) *sum++ = first + second;
+  // Calls `body(place in the tile, place in the tensor, length)` for the first `n` of a tile.
+  template <class Body>
+  MXAMP_INLINE void each_run(int64_t n, const Body& body) const {
+    const int32_t* start = starts.data();
+    for (int64_t at = 0; at < n; at += run) body(at, *start++, std::min(run, n - at));
   }
-  return all;
-}
 
-// Item (i, j) is at `values[rows[i] + columns[j]]`.
-struct Scattered {
-  const float* values;
-  const Shape &rows, &columns;
-};
-
-// A right operand whose item (i, j) is at `values[rows[i] + j * stride]`.
-struct Unpacked {
-  const float* values;
-  const Shape& rows;
-  int64_t stride;
-
-  // `depth` rows from `row` on, of the panel that starts at `column` and has `width` columns.
-  const float* panel(int64_t row, int64_t depth, int64_t column, int64_t width, float* to) const {
-    const float* from = values + column * stride;
-    const int64_t* at = rows.data() + row;
-    for (int64_t i = 0; i < depth;) {
-      const int64_t step =
-          stride > 1 && width % 8 == 0 && i + 8 <= depth ? step_of_eight(at + i) : 0;
-      float* line = to + i * kPanel;
-      if (step) {
-        const int64_t lowest = step > 0 ? 0 : 7;
-        for (int64_t j = 0; j < kPanel; j += 8) {
-          // The spare columns repeat the first ones.
-          transpose_eight(from + at[i + lowest] + (j < width ? j : 0) * stride, stride,
-                          line + lowest * kPanel + j, step * kPanel);
-        }
-      } else if (stride == 1) {
-        MXAMP_UNROLLED(j, 2)
-        store_pack(load_pack(from + at[i] + j * kPack, width - j * kPack), line + j * kPack);
-      } else {
-        const float* value = from + at[i];
-        MXAMP_UNROLLED(j, kPanel) line[j] = j < width ? value[j * stride] : 0.f;
-      }
-      i += step ? 8 : 1;
+  void load(Values from, float* tile, int64_t n) const {
+    if (run == 1 && from.dtype == kFloat32) {
+      MXAMP_EACH(i, n) tile[i] = from.floats()[starts[i]];
+      return;
     }
-    return to;
+    each_run(n, [&](int64_t at, int64_t start, int64_t length) {
+      if (!repeats) return copy_run(from + start, tile + at, length);
+      float scratch;
+      const __m256 value = _mm256_set1_ps(*(from + start).read(1, &scratch));
+      for (int64_t i = 0; i < length; i += kLanes) _mm256_storeu_ps(tile + at + i, value);
+    });
   }
 
-  // 1 or -1 if eight offsets rise or fall by one, and else 0.
-  static int64_t step_of_eight(const int64_t* at) {
-    const int64_t step = at[1] - at[0];
-    bool is_even = step == 1 || step == -1;
-    for (int i = 2; i < 8 && is_even; ++i) is_even = at[i] - at[i - 1] == step;
-    return is_even ? step : 0;
-  }
-};
-
-// A right operand that is stored as whole panels of `rows` rows.
-struct Packed {
-  const float* values;
-  int64_t rows;
-
-  const float* panel(int64_t row, int64_t, int64_t column, int64_t, float*) const {
-    return values + column * rows + row * kPanel;
-  }
-};
-
-// Row i of the result starts at `values[rows[i]]`.
-struct Sums {
-  float* values;
-  const Shape& rows;
-  const float* bias;  // or null
-  bool adds;          // to what is there, in place of the bias
-};
-
-// Sets `width` values in each of the rows `to` to those in `start` plus their sums.
-template <int kPacks>
-__attribute__((noinline)) void multiply_tile(const float* const* rows, const int64_t* columns,
-                                             int64_t depth, const float* panel,
-                                             const float* const* start, float* const* to,
-                                             int64_t height, int64_t column, int64_t width) {
-  Pack sums[kTileRows][kPacks];
-  const float* row[kTileRows];
-  MXAMP_UNROLLED(i, kTileRows) {
-    row[i] = rows[i];
-    __builtin_prefetch(to[i] + column), __builtin_prefetch(to[i] + column + width - 1);
-    MXAMP_UNROLLED(j, kPacks) sums[i][j] = Pack{};
-  }
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k, panel += kPanel) {
-    const int64_t at = columns[k];
-    MXAMP_UNROLLED(i, kTileRows) {
-      MXAMP_UNROLLED(j, kPacks) sums[i][j] += row[i][at] * load_pack(panel + j * kPack);
+  void store(const float* tile, Values to, int64_t n) const {
+    if (run == 1 && to.dtype == kFloat32) {
+      for (int64_t i = 0; i < n; ++i) to.floats()[starts[i]] = tile[i];
+      return;
     }
+    each_run(n, [&](int64_t at, int64_t start, int64_t length) {
+      (to + start).write(tile + at, length);
+    });
   }
-  MXAMP_UNROLLED(i, kTileRows) {
-    MXAMP_UNROLLED(j, kPacks) {
-      const int64_t at = column + j * kPack, n = j + 1 < kPacks ? kPack : width - j * kPack;
-      if (i >= height) continue;
-      store_pack(start[i] ? sums[i][j] + load_pack(start[i] + at, n) : sums[i][j], to[i] + at, n);
-    }
-  }
-}
+};
 
-// The columns from `begin`, where a panel starts, to `end` of c = a b.
-template <class Right>
-void multiply_tiles(const Scattered& a, const Right& b, const Sums& c, int64_t begin, int64_t end) {
-  const int64_t rows = a.rows.size(), terms = a.columns.size();
-  const int64_t block = 8 * parts_of(terms, 8 * std::max<int64_t>(parts_of(terms, kDepth), 1));
-  // With few terms several panels fit the cache, and the result is written in longer runs.
-  const int64_t kMaxPanels = 16,
-                together = std::min(kDepth / std::max<int64_t>(block, 1), kMaxPanels);
-  alignas(64) float scratch[kDepth * kPanel];
-  for (int64_t term = 0; term == 0 || term < terms; term += std::max<int64_t>(block, 1)) {
-    const int64_t depth = std::min(block, terms - term);
-    for (int64_t left = begin; left < end; left += together * kPanel) {
-      const int64_t count = std::min(together, parts_of(end - left, kPanel));
-      const float* panels[kMaxPanels];
-      for (int64_t j = 0, column = left; j < count; ++j, column += kPanel) {
-        panels[j] = b.panel(term, depth, column, std::min(kPanel, end - column),
-                            scratch + j * depth * kPanel);
-      }
-      for (int64_t top = 0; top < rows; top += kTileRows) {
-        const float *from[kTileRows], *start[kTileRows];
-        float* to[kTileRows];
-        MXAMP_UNROLLED(i, kTileRows) {
-          const int64_t row = std::min(top + i, rows - 1);
-          from[i] = a.values + a.rows[row], to[i] = c.values + c.rows[row];
-          start[i] = term || c.adds ? to[i] : c.bias;
-        }
-        for (int64_t j = 0, column = left; j < count; ++j, column += kPanel) {
-          const int64_t width = std::min(kPanel, end - column);
-          (width > kPack ? multiply_tile<2> : multiply_tile<1>)(from, a.columns.data() + term,
-                                                                depth, panels[j], start, to,
-                                                                rows - top, column, width);
-        }
+// A tile is the whole of the innermost axes, and a piece of the next. Outer loops go over the rest.
+class Tiling {
+ public:
+  Tiling(Shape extents, std::vector<Access*>& accesses) {
+    merge(extents, accesses);
+    size_t cut = extents.size() - 1;
+    while (cut > 0 && row * extents[cut] <= kTile) row *= extents[cut--];
+    length = extents[cut];
+    const int64_t pieces = (length + kTile / row - 1) / (kTile / row);
+    piece = (length + pieces - 1) / pieces;
+    if (row == 1) piece = std::min((piece + 15) / 16 * 16, length);  // whole vectors
+    counts.assign(extents.begin(), extents.begin() + cut + 1);
+    counts[cut_loop = cut] = (length + piece - 1) / piece;
+    extents[cut] = piece;
+    for (Access* each : accesses) find_runs(*each, extents, cut);
+  }
+
+  int64_t tiles() const { return product_of(counts); }
+  int64_t values() const { return tiles() * piece * row; }
+  int64_t size_at(const Shape& index) const {
+    return std::min(piece, length - index[cut_loop] * piece) * row;
+  }
+
+  // Puts first the loops along which `access` moves, and returns how many there are.
+  size_t lead_with(const Access& access, std::vector<Access*>& accesses) {
+    Shape order(counts.size());
+    std::iota(order.begin(), order.end(), 0);
+    const auto moves = [&](int64_t loop) { return access.steps[loop] != 0; };
+    const size_t leading = std::stable_partition(order.begin(), order.end(), moves) - order.begin();
+    cut_loop = std::find(order.begin(), order.end(), cut_loop) - order.begin();
+    counts = permuted(counts, order);
+    for (Access* each : accesses) each->steps = permuted(each->steps, order);
+    return leading;
+  }
+
+  Shape counts;  // of the outer loops
+
+ private:
+  // Drops axes of size 1, and joins neighbours that all tensors step through as one.
+  static void merge(Shape& extents, std::vector<Access*>& accesses) {
+    size_t kept = 0;
+    for (size_t axis = 0; axis < extents.size(); ++axis) {
+      const int64_t extent = extents[axis];
+      if (extent == 1) continue;
+      const bool joins = kept > 0 && std::all_of(accesses.begin(), accesses.end(), [&](Access* x) {
+                           return x->strides[kept - 1] == x->strides[axis] * extent;
+                         });
+      kept += !joins;
+      extents[kept - 1] = joins ? extents[kept - 1] * extent : extent;
+      for (Access* each : accesses) each->strides[kept - 1] = each->strides[axis];
+    }
+    extents.resize(kept);
+    if (!kept) extents = {1};
+    for (Access* each : accesses) kept ? each->strides.resize(kept) : each->strides.assign(1, 1);
+  }
+
+  void find_runs(Access& access, const Shape& extents, size_t cut) const {
+    const Shape& strides = access.strides;
+    access.steps.assign(strides.begin(), strides.begin() + cut + 1);
+    access.steps[cut] *= piece;
+    access.repeats = strides.back() == 0, access.run = 1;
+    size_t inner = extents.size();
+    while (inner > cut && strides[inner - 1] == (access.repeats ? 0 : access.run)) {
+      access.run *= extents[--inner];
+    }
+    // A loop over a few values costs more than looking up each of them.
+    if (access.run < 8 && inner > cut) access.run = 1, inner = extents.size();
+    access.starts = {0};
+    for (size_t axis = inner; axis-- > cut;) {
+      const size_t known = access.starts.size();
+      access.starts.resize(known * extents[axis]);
+      for (size_t i = known; i < access.starts.size(); ++i) {
+        access.starts[i] = access.starts[i - known] + strides[axis];
       }
     }
   }
-}
+
+  int64_t row = 1, length, piece;  // a tile has `piece` rows, of the `length` along the cut axis
+  int64_t cut_loop;
+};
