@@ -68,7 +68,11 @@ _POINTWISE = names("""
     elemwise_add elemwise_sub elemwise_mul broadcast_add broadcast_mul _npi_add _npi_multiply
 """)
 # mxamp's forms of these take images that have their channels last.
-ON_IMAGES = names("Convolution Deconvolution BatchNorm Pooling Concat")
+ON_IMAGES = names("""
+    Convolution Deconvolution BatchNorm Pooling Concat Pad UpSampling _contrib_BilinearResize2D
+""")
+# These read images as rows, for which the channels have to come first.
+FLATTENING = names("Flatten FullyConnected")
 
 # Of the operators that mxamp can compile, MXNet differentiates only these twice.
 TWICE_DIFFERENTIABLE = names("""

@@ -30,6 +30,8 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     prelu,
     products,
     recurrent,
+    resampling,
+    shuffle,
 )
 from mxamp.casting.rules.compiled import as_program
 from mxamp.casting.rules.float16_sums import product_with_float16_sums

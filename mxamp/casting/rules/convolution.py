@@ -1,6 +1,6 @@
-"""Convolution on a CPU, through MXNet's oneDNN kernels, or mxamp's own where there is AMX.
+"""Convolution on a CPU: by mxamp's kernels in float32 and with AMX, and else by MXNet's.
 
-The gain comes from values that stay in bfloat16, and in the kernels' layout, from one layer to the
+Much of the gain comes from values that stay in the kernels' dtype and layout from one layer to the
 next. For MXNet's that is blocks of 16 channels, and for mxamp's it is channels last.
 """
 
@@ -20,8 +20,10 @@ from mxamp.casting.rules.defaults import PRODUCT
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
 from mxamp.casting.rules.site import (
     BFLOAT16,
+    FASTER_IN_FLOAT32,
     LARGER_BATCH,
     NEGLIGIBLE_WORK,
+    NO_BFLOAT16,
     REAL,
     SLOWER_WITH_AMX,
     TOO_SMALL,
@@ -31,6 +33,7 @@ from mxamp.casting.rules.site import (
 from mxamp.graph.ir import Node, integers
 
 BLOCK = 16  # channels
+_FLOAT32_BLOCK = 8
 # A layer that is called by itself casts its input and output, which so many multiplications for
 # each of their values pay for.
 _MIN_WORK_FOR_EACH_CAST = 256
@@ -40,14 +43,57 @@ CLIPPING = "__clipping__"
 
 
 @rule("Convolution")
+def _in_float32(site: Site) -> Lowering | None:
+    if not can_convolve_in_float32(site):
+        return None
+    call, is_planar = site.call, len(site.shapes[0]) == 4
+    # A Module that is bound for inference folds BatchNorm into MXNet's 2-D convolutions.
+    is_folded = is_planar and not call.training and call.train_mode is None
+    # A layer by itself has to move its channels last and back, which only fewer products pay for.
+    is_alone = not (call.feeds_layers or _saves_products(site))
+    gains = _work(site) >= NEGLIGIBLE_WORK and not ((is_folded or is_alone) and _suits_mxnet(site))
+    return _with_clipping(site) if gains or site.operands[0].is_channels_last else None
+
+
+def _suits_mxnet(site: Site) -> bool:
+    """Whether its channels fill the blocks of MXNet's float32 kernels, or are a first layer's."""
+    groups, (all_filters, channels) = int(site.attrs.get("num_group", 1)), site.shapes[1][:2]
+    filters = all_filters // groups
+    if filters == channels == 1:
+        return groups % _FLOAT32_BLOCK == 0 and len(site.shapes[1]) < 5
+    is_first = groups == 1 and channels <= 3
+    return filters % _FLOAT32_BLOCK == 0 and (is_first or channels % _FLOAT32_BLOCK == 0)
+
+
+def _saves_products(site: Site) -> bool:
+    """Whether Winograd's method (csrc/operators/support/winograd.h) about halves its time."""
+    data, (filters, channels, *kernel) = site.shapes[:2]
+    is_dense = channels == data[1] and {*site.numbers("stride"), *site.numbers("dilate")} <= {1}
+    is_large = min(filters, channels) >= 64 and math.prod(data) // channels >= 256
+    return kernel[-2:] == [3, 3] and is_dense and is_large
+
+
+def can_convolve_in_float32(site: Site) -> bool:
+    """MXNet's fused inference keeps its weights reordered, and is left as it is."""
+    is_wanted = site.backend.convolves_in_float32 and not site.backend.fuses
+    is_fit = site.is_product and site.is_channels_first and site.can_be_native(multiplies=True)
+    return is_wanted and is_fit
+
+
+def _work(site: Site) -> int:
+    data, weight = site.shapes[:2]
+    positions = data[0] * math.prod(data[2:]) // math.prod(site.numbers("stride"))
+    return positions * math.prod(weight)
+
+
+@rule("Convolution")
 def _convolution(site: Site) -> Lowering | None:
     if not (site.is_product and site.backend.has_bfloat16):
         return None
     data, weight = site.shapes[:2]
     groups, strides = int(site.attrs.get("num_group", 1)), site.numbers("stride") or [1]
     filters, channels = weight[0] // groups, weight[1]
-    positions = data[0] * math.prod(data[2:]) // math.prod(strides)
-    work = positions * math.prod(weight)
+    work = _work(site)
     if not site.is_channels_first:
         return site.faster_in_float32(work, "its channels do not come first", "use layout NCHW")
     if site.backend.has_amx and site.can_be_native(multiplies=True):
@@ -61,7 +107,7 @@ def _convolution(site: Site) -> Lowering | None:
     if not (site.backend.rounds or site.reads_bfloat16):
         if work < NEGLIGIBLE_WORK:
             return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
-        casts = math.prod(data) + positions * weight[0] + math.prod(weight)
+        casts = math.prod(data) + work // math.prod(weight[1:]) + math.prod(weight)
         if not site.call.in_graph and work < _MIN_WORK_FOR_EACH_CAST * casts:
             return site.run_in(WIDE, "casts around it would cost more than it gains", "hybridize")
     real = in_bfloat16(site)._replace(is_blocked=True)
@@ -82,7 +128,6 @@ def _convolution(site: Site) -> Lowering | None:
 
 
 def _with_amx(site: Site, work: int) -> Lowering:
-    clipping = site.attrs.get(CLIPPING, {})
     if not (site.backend.rounds or site.operands[0].is_channels_last):
         if work < NEGLIGIBLE_WORK:
             return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
@@ -90,28 +135,44 @@ def _with_amx(site: Site, work: int) -> Lowering:
         # A first layer takes the channels last for those after it.
         if channels * filters < BLOCK**2 and not (channels <= 4 and filters >= BLOCK):
             return site.run_in(WIDE, "it has too few channels to gain")
+    return _with_clipping(site)
+
+
+def _with_clipping(site: Site) -> Lowering:
+    clipping = site.attrs.get(CLIPPING, {})
     if clipping and site.call.training and "rectifies" not in clipping:
         return site.run_in(WIDE, "the result alone does not tell where a clip has a slope")
     return own_convolution(site, "convolution", **clipping)
 
 
 def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
-    """In bfloat16. With AMX, the channels stay last for as long as the next layers take them so."""
-    call, takes_last = site.call, site.operands[0].is_channels_last
+    """Where mxamp runs every convolution, the channels stay last from one layer to the next."""
+    call = site.call
+    window = {key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")}
+    settings = {"num_group": int(site.attrs.get("num_group", 1)), **window, **settings}
+    if not site.backend.has_bfloat16:
+        return on_own_convolution(site, name, FLOAT32, call.feeds_layers, **settings)
     gives_last = call.feeds_images and site.backend.has_amx
+    return on_own_convolution(site, name, BFLOAT16, gives_last, **settings)
+
+
+def on_own_convolution(
+    site: Site, name: str, dtype: str, gives_last: bool, **settings: object
+) -> Lowering:
+    call, takes_last, is_low = site.call, site.operands[0].is_channels_last, dtype == BFLOAT16
     # Inference in a graph casts each weight once, and moves its channels last.
-    keeps_weight = call.in_graph and not call.training and site.operands[1].has_fixed_shape
+    infers = call.in_graph and not call.training
+    keeps_weight = is_low and infers and site.operands[1].has_fixed_shape
+    why_wide = FASTER_IN_FLOAT32 if site.backend.has_bfloat16 else NO_BFLOAT16
     lowering = site.native(
         name,
-        REAL if call.feeds_images else WIDE,
-        "it sums bfloat16 products in float32",
+        REAL if is_low and call.feeds_images else WIDE,
+        "it sums bfloat16 products in float32" if is_low else why_wide,
         (),
-        product_type=BFLOAT16,
-        num_group=int(site.attrs.get("num_group", 1)),
+        product_type=dtype,
         takes_channels_last=takes_last,
         gives_channels_last=gives_last,
         weight_is_channels_last=keeps_weight,
-        **{key: tuple(site.numbers(key)) for key in ("stride", "dilate", "pad")},
         **settings,
     )
     if keeps_weight:

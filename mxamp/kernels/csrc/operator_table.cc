@@ -26,6 +26,11 @@ namespace {
 #include "operators/support/softmaxing.h"
 #include "operators/support/multiply.h"
 #include "operators/support/convolving.h"
+#include "operators/support/panels.h"
+#include "operators/support/sweeps.h"
+#include "operators/support/sweeping.h"
+#include "operators/support/winograd.h"
+#include "operators/support/convolving_float32.h"
 #include "operators/support/copies.h"
 #include "all_operators.h"
 
