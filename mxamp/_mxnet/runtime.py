@@ -69,6 +69,16 @@ def default_threads() -> int:
     return max(processors // 2, 1) if cpu.is_x86() else processors
 
 
+def binding_of(executor: Any) -> tuple[Any, Any, dict[str, str]]:
+    """An executor's context and those of its groups, and each argument's `grad_req`."""
+    names, given = list(executor.arg_dict), executor._grad_req
+    if not isinstance(given, dict):
+        given = dict(zip(names, [given] * len(names) if isinstance(given, str) else given))
+    gradients = zip(names, executor.grad_arrays or [None] * len(names))
+    requests = {k: "null" if x is None else given.get(k, "null") for k, x in gradients}
+    return executor._ctx, executor._group2ctx, requests
+
+
 def present_as(executor: Any, symbol: Any) -> None:
     """List an executor's arrays and name its outputs as `symbol` does, whatever graph it runs.
 

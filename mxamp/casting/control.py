@@ -37,6 +37,8 @@ def _entry_points() -> list[Replacement]:
         owners.owning_calls(),
         around(mx.nd.NDArray, "attach_grad", imperative.attach_grad),
         around(mx.np.ndarray, "attach_grad", imperative.attach_grad),
+        around(mx.sym.Symbol, "bind", executors.bind_symbol),
+        around(mx.sym.Symbol, "simple_bind", executors.bind_symbol),
         around(mx.gluon.Parameter, "data", weights.parameter_data),
         around(mx.autograd.Function, "__call__", call_function),
     ]

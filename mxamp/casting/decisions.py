@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
@@ -17,6 +17,7 @@ from mxamp.casting.lowering import Call, Kept, Lowering, Native
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
 from mxamp.casting.rules.digits import CENTRE_IT
+from mxamp.compiler.fusion import Part
 from mxamp.graph.analyses import after, before
 from mxamp.graph.ir import Entry, Graph, Node, integers, is_set
 from mxamp.graph.shapes import Shape, Shapes
@@ -97,11 +98,26 @@ class CastGraph:
     """A graph with its casts, which serves any shapes for which the rules answer the same."""
 
     def __init__(
-        self, graph: Graph, decisions: Sequence[Decision], twin: Graph, found: dict[Entry, Shape]
+        self,
+        graph: Graph,
+        decisions: Sequence[Decision],
+        twin: Graph,
+        found: dict[Entry, Shape],
+        parts: Mapping[Node, tuple[Part, Place]] | None = None,
     ) -> None:
+        # The nodes of `graph` that are still MXNet's, and are for the compiler to take.
+        self.parts = {node: part for node, (part, _) in (parts or {}).items()}
+        self._places_of_parts = {node: place for node, (_, place) in (parts or {}).items()}
         self.graph, self.decisions = graph, decisions
         self.twin, self._entries = twin, twin.used_entries()
         self._ranks = [len(found.get(entry, ())) for entry in self._entries]
+
+    def leave_to_mxnet(self, parts: Iterable[Node]) -> None:
+        places = {self._places_of_parts[node] for node in parts}
+        self.decisions = [
+            x._replace(is_left_to_mxnet=True) if len(x.places) == 1 and x.places[0] in places else x
+            for x in self.decisions
+        ]
 
     @cached_property
     def _symbol(self) -> Symbol:

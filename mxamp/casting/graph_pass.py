@@ -1,4 +1,4 @@
-"""The one pass that puts casts into a graph, for blocks, Modules and conversion alike."""
+"""The pass that asks the rules about each node, and puts in the casts and moves between them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from mxamp._mxnet import mx
 from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW
@@ -17,7 +17,7 @@ from mxamp.casting import table
 from mxamp.casting.backends import Backends
 from mxamp.casting.backends.interface import Backend, before_reshape
 from mxamp.casting.decisions import CastGraph, Decision, Place, attention_nodes
-from mxamp.casting.gradient_sums import APART_ATTR, with_a_copy_for_each_user, with_private_inputs
+from mxamp.casting.gradient_sums import APART_ATTR, with_private_inputs
 from mxamp.casting.lowering import (
     Call,
     Kept,
@@ -31,12 +31,9 @@ from mxamp.casting.lowering import (
 from mxamp.casting.policy import Policy
 from mxamp.casting.rules import lower
 from mxamp.casting.rules.compiled import Compiled
-from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.casting.rules.layouts import moving_channels
 from mxamp.casting.rules.registry import PATTERNS, Match
-from mxamp.casting.rules.unrolled import with_cells_rolled_up
-from mxamp.compiler.attention import with_attention_joined
-from mxamp.compiler.fusion import Part, fused
+from mxamp.compiler.fusion import Part
 from mxamp.graph.analyses import (
     after,
     awaiting_shape,
@@ -50,7 +47,6 @@ from mxamp.graph.control_flow import subgraph_bindings
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.rewrite import rewritten, wide_attrs, wide_dtype, widened
 from mxamp.graph.shapes import Shape, Shapes, infer_shapes
-from mxamp.kernels.operators import NATIVE_PREFIX
 
 # On a node traced inside `autocast` or `cast_model`: the precision that it asked for.
 SCOPE_ATTR = "__mxamp_dtype__"
@@ -76,7 +72,7 @@ class Options:
     constant: Collection[str] = ()  # variables that need none for certain
     training: bool = True
     train_mode: bool | None = None  # None if the graph may be run in either mode
-    keeps_order: bool = True  # of the variables, by which a Module finds its arrays
+    declares_states: bool = True  # an executor must find the auxiliary states that it expects
     shapes: Shapes = field(default_factory=dict)  # of variables, in this call
     parameters: Collection[str] = ()  # variables that have the same shape in every call
     groups: Mapping[str, Backends] = field(default_factory=dict)  # by a node's `ctx_group`
@@ -86,6 +82,12 @@ class Options:
     marks_layers: bool = False
     is_explained: bool = False  # the decisions get shapes even where they need none
     kept: Collection[tuple[Hashable, Kept]] = ()  # by place; see levels.py
+    # Finds the layers whose own gradients have to get the loss scale; see loss_layers.py.
+    scaled_layers: Callable[[Graph], list[Node]] | None = None
+
+    def runs(self, name: str) -> bool:
+        """Whether this optional pass is on."""
+        return name not in self.backends.of(self.policy.dtype).passes_off
 
     def placement(self, node: Node) -> tuple[Backend, Policy]:
         policy = self.policy.with_dtype(node.attrs.get(SCOPE_ATTR, self.policy.dtype))
@@ -113,34 +115,6 @@ class Value(NamedTuple):
     origin: Entry | None = None  # the entry of the old graph
 
 
-def cast_graph(graph: Graph, options: Options) -> Graph:
-    """A new graph with the same variables, and float32 outputs."""
-    return plan_graph(graph, options).graph
-
-
-def plan_graph(graph: Graph, options: Options) -> CastGraph:
-    if any(STORAGE_ATTR in node.attrs for node in graph.nodes):
-        graph = rewritten(graph, _skip_storage_cast)
-
-    def rolling_scope(node: Node) -> object | None:
-        has_products = not options.placement(node)[0].kernels.operators.missing_products
-        return options.merging_scope(node) if has_products else None
-
-    is_plain = not options.sparse and set(options.dtypes.values()).isdisjoint(["float64"])
-    if options.shapes and is_plain:
-        graph = with_cells_rolled_up(graph, rolling_scope)
-    cast = CastPass.run(graph, options)
-    cast.graph = with_attention_joined(cast.graph)
-    # Without shapes the graph is being converted for the user, and gains nothing but casts.
-    if options.shapes and not options.backends.float16.runs_on_cpu and not options.marks_layers:
-        cast.graph = with_casts_apart_from_rectifiers(cast.graph)
-    if options.training and options.shapes:
-        cast.graph = with_a_copy_for_each_user(cast.graph)
-    if options.training:
-        cast.graph = with_private_inputs(cast.graph, options.accumulating, options.constant)
-    return cast
-
-
 def depends_on_shapes(dtypes: Collection[str | None]) -> bool:
     """Whether the rules for scopes of these dtypes look at shapes."""
     return "bfloat16" in dtypes or FASTEST in dtypes
@@ -158,25 +132,12 @@ def in_float32(graph: Graph, names: Collection[str]) -> Graph:
 
 
 class CastPass:
-    @classmethod
-    def run(cls, graph: Graph, options: Options) -> CastGraph:
-        """With native operators wherever shape inference gets past them."""
-        cast = cls(graph, options).result()
-        is_native = any(node.op.startswith(NATIVE_PREFIX) for node in cast.graph.nodes)
-        if options.shapes and is_native:
-            try:
-                infer_shapes(cast.graph, [], options.shapes)
-            except mx.MXNetError:
-                return cls(graph, replace(options, shapes_flow_forward=False)).result()
-        return cast
-
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._options = graph, options
         self._outputs, self._users = graph.used_outputs(), user_counts(graph)
         self._values: dict[Entry, Value] = {}
         self._decisions: dict[Node, list[Decision]] = {}
-        self._parts: dict[Node, Part] = {}
-        self._origins: dict[Node, Node] = {}  # of the parts, in the old graph
+        self._parts: dict[Node, tuple[Part, Place]] = {}
         self._casts: dict[Hashable, Entry] = {}
         self._shares: Counter[Hashable] = Counter()
         self._numbers = count()
@@ -229,14 +190,8 @@ class CastPass:
 
     def result(self) -> CastGraph:
         graph = rewritten(self._graph, self._replace, self._head)
-        if self._parts:
-            graph, replaced = fused(graph, self._parts)
-            for node in map(self._origins.__getitem__, self._parts.keys() - replaced):
-                self._decisions[node][-1] = self._decisions[node][-1]._replace(
-                    is_left_to_mxnet=True
-                )
         decisions = [each for found in self._decisions.values() for each in found]
-        return CastGraph(graph, decisions, self._twin, self._shapes)
+        return CastGraph(graph, decisions, self._twin, self._shapes, self._parts)
 
     def _replace(self, old: Entry, _: Node) -> Entry:
         node = old.node
@@ -280,7 +235,7 @@ class CastPass:
         ]
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
         if isinstance(lowering.substitute, Compiled):
-            self._parts[new], self._origins[new] = lowering.substitute.part, node
+            self._parts[new] = lowering.substitute.part, self._places[node]
         elif lowering.substitute:
             new = self._substituted(new, lowering.substitute)
         sparse = any(value.sparse for value in inputs) and node.op not in table.DENSE_FROM_SPARSE
@@ -318,7 +273,11 @@ class CastPass:
 
     def _matches(self, node: Node) -> Iterator[Match]:
         options = self._options
-        scope = options.merging_scope(node) if node.op in PATTERNS else None
+        scope = (
+            options.merging_scope(node)
+            if node.op in PATTERNS and options.runs("patterns")
+            else None
+        )
 
         def absorb(entry: Entry, *ops: str, uses: int = 1) -> Node | None:
             found = entry.node
@@ -347,7 +306,7 @@ class CastPass:
             feeds_images=node in self._feeding_images,
             feeds_layers=node in self._feeding_layers,
             may_need_second_derivative=options.is_inlined and options.training,
-            keeps_order=options.keeps_order,
+            declares_states=options.declares_states,
             is_attention=node in self._attention,
             kept=max(self._kept.get(place, Kept.NOTHING) for place in places),
         )
@@ -495,7 +454,8 @@ class CastPass:
                 frozen=self._options.frozen,
                 training=self._options.training,
             )
-            result[number] = cast_graph(result[number], options)
+            cast = CastPass(without_storage_casts(result[number]), options).result().graph
+            result[number] = with_private_inputs(cast, names, ()) if options.training else cast
         return result
 
 
@@ -504,8 +464,11 @@ def stored_entry(entry: Entry) -> Entry:
     return entry.node.inputs[0] if STORAGE_ATTR in entry.node.attrs else entry
 
 
-def _skip_storage_cast(_: Entry, node: Node) -> Entry | None:
-    return node.inputs[0] if STORAGE_ATTR in node.attrs else None
+def without_storage_casts(graph: Graph) -> Graph:
+    def skip(_: Entry, node: Node) -> Entry | None:
+        return node.inputs[0] if STORAGE_ATTR in node.attrs else None
+
+    return rewritten(graph, skip) if any(STORAGE_ATTR in x.attrs for x in graph.nodes) else graph
 
 
 def _is_relu(node: Node) -> bool:

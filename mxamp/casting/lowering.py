@@ -75,7 +75,7 @@ class Call(NamedTuple):
     feeds_images: bool = False  # it reaches an operator that can take its channels last
     feeds_layers: bool = False  # something reads it before it is flattened or leaves the graph
     may_need_second_derivative: bool = False
-    keeps_order: bool = False  # a substitute must take the operands in the order given
+    declares_states: bool = False  # its auxiliary states must still be known as such
     is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy
     is_attention: bool = False  # it makes the scores or their softmax, or takes that
     kept: Kept = Kept.NOTHING

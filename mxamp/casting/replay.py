@@ -14,6 +14,7 @@ from mxamp.casting.backends import cpu_backends
 from mxamp.casting.backends.interface import Backend
 from mxamp.casting.graph_pass import CastPass, Options, Value
 from mxamp.casting.lowering import Call, Lowering, ValueType, stored
+from mxamp.casting.pipeline import lowered
 from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.shapes import Shapes
@@ -32,7 +33,7 @@ def emulated(graph: Graph, parameters: Collection[str], shapes: Shapes | None = 
     options = Options(
         Policy(FLOAT32), backends, training=False, shapes=shapes or {}, parameters=parameters
     )
-    return _Replay.run(graph, options).graph
+    return lowered(graph, options, _Replay).graph
 
 
 class _Replay(CastPass):

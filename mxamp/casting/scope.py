@@ -77,6 +77,7 @@ class _ThreadState:
     exclusions: tuple[Exclusion, ...] = ()
     tap: Tap | None = None
     observer: Observer | None = None  # of every operator, by its exact name
+    is_binding: bool = False  # a plan is being bound, which needs no other
     is_scaling_gradients: bool = False  # see `executors.scaling_gradients`
 
 

@@ -138,6 +138,12 @@ _WIDE_INPUTS_OF = {
     **dict.fromkeys(BATCH_NORMS, ("gamma", "beta")),
 }
 
+# The operators that have parameters.
+LAYERS = BATCH_NORMS | names("""
+    FullyConnected Convolution Convolution_v1 Deconvolution RNN Embedding LeakyReLU
+    LayerNorm GroupNorm InstanceNorm
+""")
+
 # Their parameters stay float32 under `cast_model`.
 NORMALISATION = BATCH_NORMS | names("LayerNorm GroupNorm InstanceNorm")
 

@@ -38,7 +38,8 @@ class Fusion(NamedTuple):
     replaced: set[Node]  # of the given graph
 
 
-def fused(graph: Graph, parts: Mapping[Node, Part]) -> Fusion:
+def fused(graph: Graph, parts: Mapping[Node, Part], joins: bool = True) -> Fusion:
+    """Unless it `joins` them, each part is a group by itself."""
     users: dict[Entry, list[tuple[Node | None, int]]] = defaultdict(list)
     for node, entries in (*((node, node.inputs) for node in graph.nodes), (None, graph.heads)):
         for place, entry in enumerate(entries):
@@ -46,7 +47,7 @@ def fused(graph: Graph, parts: Mapping[Node, Part]) -> Fusion:
     copies = {x: Node(x.op, x.name, {**x.attrs}, [], x.subgraphs) for x in graph.nodes}
     reads = {use: Entry(copies[x.node], x.output) for x, uses in users.items() for use in uses}
     operators: list[_Operator] = []
-    for group in _groups(graph, parts):
+    for group in _groups(graph, parts) if joins else ([x] for x in graph.nodes if x in parts):
         if sum(parts[node].gain for node in group) >= WORTHWHILE:
             operators += _operators(group, parts, users)
     for operator in operators:

@@ -16,7 +16,8 @@ from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._util.messages import some
 from mxamp.casting.backends import SAVED, Backends
 from mxamp.casting.exclusion import Excluded, Exclusion
-from mxamp.casting.graph_pass import SCOPE_ATTR, STORAGE_ATTR, Options, cast_graph
+from mxamp.casting.graph_pass import SCOPE_ATTR, STORAGE_ATTR, Options
+from mxamp.casting.pipeline import cast_graph
 from mxamp.casting.policy import Policy
 from mxamp.convert.casts import (
     ADDED_ATTR,

@@ -8,7 +8,8 @@ from mxamp._mxnet import Context, NDArray
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
 from mxamp.casting import scope, table
 from mxamp.casting.backends import backends_for
-from mxamp.casting.graph_pass import Options, cast_graph
+from mxamp.casting.graph_pass import Options
+from mxamp.casting.pipeline import cast_graph
 from mxamp.casting.policy import Policy
 from mxamp.casting.replay import emulated
 from mxamp.convert.casts import ADDED_ATTR, KEPT_ATTR, without_added_casts

@@ -11,6 +11,7 @@ from mxamp.casting.backends import cpu_backends
 from mxamp.casting.backends.interface import Backend
 from mxamp.casting.graph_pass import CastPass, Options
 from mxamp.casting.lowering import Call, Lowering
+from mxamp.casting.pipeline import lowered
 from mxamp.casting.policy import Policy, Role
 from mxamp.casting.rules.site import ROUNDED, Site
 from mxamp.convert.casts import without_added_casts
@@ -34,7 +35,7 @@ def in_bfloat16_scope(graph: Graph, params: Arrays, inputs: Arrays) -> Graph:
         parameters=params,
     )
     plain = with_uncast_inputs(without_added_casts(graph), inputs)
-    return _RoundingEveryProduct.run(plain, options).graph
+    return lowered(plain, options, _RoundingEveryProduct).graph
 
 
 def folded_in_bfloat16_scope(graph: Graph, params: Arrays, inputs: Arrays) -> Graph:

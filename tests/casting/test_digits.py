@@ -4,7 +4,8 @@ import mxamp
 from mxamp.casting import levels, probe
 from mxamp.casting.backends import Backends
 from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.graph_pass import Options, plan_graph
+from mxamp.casting.graph_pass import Options
+from mxamp.casting.pipeline import plan_graph
 from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Graph
 from mxamp.tools.run import switched_on

@@ -1,7 +1,7 @@
 """The setting "fastest", on a CPU with and without bfloat16."""
 
 import mxamp
-from mxamp.casting import backends, graph_pass
+from mxamp.casting import backends, graph_pass, pipeline
 from mxamp.casting.backends import Backends, cpu_backends
 from mxamp.casting.backends.gpu import Gpu
 from mxamp.casting.hooks import blocks
@@ -89,7 +89,7 @@ def test_a_new_shape_needs_no_new_graph_if_the_rules_answer_the_same(dtype, monk
     net.hybridize()
     planned = []
     monkeypatch.setattr(
-        blocks, "plan_graph", lambda *a: planned.append(1) or graph_pass.plan_graph(*a)
+        blocks, "plan_graph", lambda *a: planned.append(1) or pipeline.plan_graph(*a)
     )
     with mxamp.autocast(dtype):
         for shape in [(16, 8, 5, 5), (17, 8, 9, 4), (70, 8, 6, 6)]:
@@ -103,7 +103,7 @@ def test_on_a_gpu_it_is_float16():
     symbol = mx.sym.softmax(mx.sym.FullyConnected(mx.sym.var("x"), num_hidden=4))
     known = {"backends": Backends(Gpu(), None), "parameters": symbol.list_arguments()[1:]}
     graphs = [
-        graph_pass.cast_graph(Graph.from_symbol(symbol), graph_pass.Options(Policy(x), **known))
+        pipeline.cast_graph(Graph.from_symbol(symbol), graph_pass.Options(Policy(x), **known))
         for x in ("fastest", "float16")
     ]
     assert graphs[0].to_json() == graphs[1].to_json()

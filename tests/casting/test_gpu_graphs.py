@@ -6,9 +6,10 @@ import mxamp
 from mxamp._mxnet.operators import canonical_name
 from mxamp.casting.backends import Backends, backends_for, cpu_backends
 from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.graph_pass import Options, cast_graph
+from mxamp.casting.graph_pass import Options
 from mxamp.casting.hooks import imperative
 from mxamp.casting.hooks.executors import placed_backends
+from mxamp.casting.pipeline import cast_graph
 from mxamp.casting.policy import Policy, make_policy
 from mxamp.graph.ir import Entry, Graph
 from mxamp.graph.rewrite import with_shapes

@@ -7,7 +7,8 @@ from collections import Counter
 import mxamp
 from mxamp.casting.backends import Backends
 from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.graph_pass import Options, cast_graph
+from mxamp.casting.graph_pass import Options
+from mxamp.casting.pipeline import cast_graph
 from mxamp.casting.policy import Policy
 from mxamp.graph.ir import Graph
 

@@ -3,7 +3,7 @@
 import random
 
 import mxamp
-from mxamp.casting import graph_pass
+from mxamp.casting import pipeline
 from mxamp.compiler.fusion import FUSED
 
 import mxnet as mx
@@ -232,8 +232,8 @@ def test_a_gradient_penalty_through_a_large_activation_still_works(hybrid, monke
 
 
 def test_one_program_serves_all_shapes_that_broadcast_alike(monkeypatch):
-    plans, plain = [], graph_pass.fused
-    monkeypatch.setattr(graph_pass, "fused", lambda *given: plans.append(1) or plain(*given))
+    plans, plain = [], pipeline.fused
+    monkeypatch.setattr(pipeline, "fused", lambda *a, **k: plans.append(1) or plain(*a, **k))
 
     def function(F, x, y):
         return F.broadcast_mul(root_mean_square(F, x), y)

@@ -245,6 +245,7 @@ def test_training_agrees(name, flags, grad_req, form):
         want = passes[1][key] + (grad_req == "add") * passes[0][key]
         assert np.linalg.norm(got - want) < 3 * form[1] * (np.linalg.norm(want) + 0.01 * largest)
     if flags == {}:  # the profiler cuts short the names of operators that run in bulk
+        ops -= {"fused"} if form[0] == "fastest" else set()  # MXNet's GELU is as fast
         assert {f"_mxamp_{op}" for op in ops} <= set(ran)
 
 

@@ -14,6 +14,7 @@ from mxamp.casting.backends.cpu import Cpu, SavedBfloat16
 from mxamp.casting.backends.emulation import Emulation
 from mxamp.casting.backends.gpu import Gpu
 from mxamp.casting.backends.interface import Backend
+from mxamp.compiler.passes import passes_off
 from mxamp.errors import AmpError
 from mxamp.kernels import PORTABLE, kernels_for
 from mxamp.kernels.interface import Kernels
@@ -66,16 +67,24 @@ SAVED = Backends(Gpu(), SavedBfloat16())
 def backends_for(ctx: Context) -> Backends:
     if ctx.device_type == "gpu":
         return Backends(Gpu(is_built_with("CUDNN")), None)
-    return cpu_backends(kernels_for(ctx), bfloat16_choice()[0], onednn_bfloat16().has_amx)
+    return cpu_backends(
+        kernels_for(ctx), bfloat16_choice()[0], onednn_bfloat16().has_amx, passes_off()
+    )
 
 
 @cache
 def cpu_backends(
-    kernels: Kernels = PORTABLE, real_bfloat16: bool = False, has_amx: bool = False
+    kernels: Kernels = PORTABLE,
+    real_bfloat16: bool = False,
+    has_amx: bool = False,
+    off: frozenset[str] = frozenset(),
 ) -> Backends:
-    cpu = Cpu(kernels, real_bfloat16, has_amx=has_amx and real_bfloat16)
+    own_images = "channels-last" not in off
+    cpu = Cpu(
+        kernels, real_bfloat16, has_amx=has_amx and real_bfloat16 and own_images, passes_off=off
+    )
     bfloat16 = cpu if real_bfloat16 else Emulation(Cpu(), kernels)
-    fastest = replace(cpu, rounds=False, convolves_in_float32=not real_bfloat16)
+    fastest = replace(cpu, rounds=False, convolves_in_float32=own_images and not real_bfloat16)
     return Backends(Emulation(Gpu(), kernels), bfloat16, fastest)
 
 

@@ -18,6 +18,7 @@ class Cpu(Backend):
     fuses: bool = False
     has_amx: bool = False
     convolves_in_float32: bool = False
+    passes_off: frozenset[str] = frozenset()
     platform = Platform.CPU
 
     def portable(self) -> Backend:

@@ -30,6 +30,7 @@ class Backend(ABC):
     has_amx = False  # only oneDNN 3 can use it; MXNet's bfloat16 products are then the slowest
     convolves_in_float32 = False  # by mxamp's kernels, where no layer can be in bfloat16
     rounds = True  # False leaves a layer in float32 wherever low precision would not be faster
+    passes_off: frozenset[str] = frozenset()
     fuses = False  # the graph is going to be fused for inference
 
     @property

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -36,11 +35,12 @@ from mxamp.casting.graph_pass import (
     Options,
     depends_on_shapes,
     in_float32,
-    plan_graph,
     stored_entry,
 )
 from mxamp.casting.hooks import shortcut, stepwise
 from mxamp.casting.hooks.imperative import refuse_low_statistics, shared_weight
+from mxamp.casting.pipeline import plan_graph
+from mxamp.casting.plans import Plan, Plans
 from mxamp.casting.policy import Policy
 from mxamp.casting.weight_budget import as_over_budget, over_budget
 from mxamp.casting.weight_cache import WeightCache
@@ -53,7 +53,6 @@ import numpy
 _FLOAT32_REQUESTS = frozenset(
     product([FLOAT32, numpy.float32, numpy.dtype(FLOAT32)], ["write", "add", "null"])
 )
-_MAX_SHAPES = 4096  # for which a block remembers its variant
 
 
 @dataclass
@@ -94,12 +93,6 @@ class _Variant(NamedTuple):
     is_unchanged: bool  # it computes just as the block's own graph does
 
 
-class _Plan(NamedTuple):
-    variant: _Variant
-    cast: CastGraph
-    layers: list[Layer]  # empty unless an observer wants them
-
-
 class _Gradient(NamedTuple):
     """What a plan depends on, of the gradient of one input."""
 
@@ -138,14 +131,11 @@ class _Variants:
             node.op in table.LOSS_LAYERS for node in graph.all_nodes()
         )
         self._excluded: dict[object, tuple[Exclusion, frozenset[str]]] = {}
-        self._planned: dict[_Setting, list[tuple[CastGraph, _Variant]]] = {}
-        self._by_shapes: dict[tuple[_Setting, tuple[Shape, ...]], _Plan] = {}
-        self._by_graph: dict[tuple[str, bool], _Variant] = {}
+        self._plans: Plans[_Variant] = Plans()
         self._unchanged, self._operators = shortcut.Unchanged(), _operators_of(graph)
         self._is_inlined = inlines(block, len(graph.nodes) - len(self._names))
         self._fingerprint = graph.fingerprint()
         self._cache_in_use: WeightCache | None = None
-        self._lock = threading.RLock()  # several threads may serve one model
 
     def call(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
         key, data = None, [arrays[place] for place in self._data_places]
@@ -198,15 +188,16 @@ class _Variants:
             graph = self._plan(setting._replace(training=True), arrays, is_stepwise=True).graph
             return self._run_stepwise(graph, policy, arrays, scope.thread.tap)
         shapes = tuple(array.shape for array in data if is_particular or observer)
-        variant, cast, layers = self._plan_for(block, (setting, shapes), arrays)
-        if watch and cast.low_values:
+        plan = self._plan_for(block, setting, shapes, arrays)
+        if watch and plan.cast.low_values:
             names = [self._names[place] for place in self._data_places]
             # `explain` runs in predict mode, but speaks of training if it is recorded.
             train_mode = is_training or (is_recording and levels.is_trial())
-            probe.review(cast, watch, dict(zip(self._names, arrays)), names, train_mode)
+            probe.review(plan.cast, watch, dict(zip(self._names, arrays)), names, train_mode)
             if (kept := watch.verdicts) != setting.kept:
                 setting = setting._replace(kept=kept)
-                variant, _, layers = self._plan_for(block, (setting, shapes), arrays)
+                plan = self._plan_for(block, setting, shapes, arrays)
+        variant, layers = plan.runnable, plan.layers
         if observer:
             observer(layers)
         if shortcut_key and variant.is_unchanged and not setting.kept:
@@ -239,37 +230,29 @@ class _Variants:
         )
 
     def _plan_for(
-        self, block: Block, key: tuple[_Setting, tuple[Shape, ...]], arrays: Sequence[NDArray]
-    ) -> _Plan:
-        """Asking the rules again takes far less time than making a graph, so that comes first."""
-        if plan := self._by_shapes.get(key):
+        self, block: Block, setting: _Setting, sizes: tuple[Shape, ...], arrays: Sequence[NDArray]
+    ) -> Plan[_Variant]:
+        if plan := self._plans.known(setting, sizes):
             return plan
-        setting = key[0]
         shapes = {name: array.shape for name, array in zip(self._names, arrays)}
-        decisions: Sequence[Decision] | None
         form = Form.TRACED if isinstance(block, TracedBlock) else Form.HYBRIDIZED
         heavy: frozenset[str] = frozenset()
         is_real = setting.backends and setting.backends.has_real_bfloat16
         copies_weights = is_real and setting.backends and not setting.backends.has_own_convolutions
         if form is Form.TRACED and setting.training and copies_weights:
             heavy = over_budget(Graph.from_symbol(self._symbol), shapes)
-            setting = setting._replace(excluded=(*setting.excluded, heavy))
-        with self._lock:
-            planned = self._planned.setdefault(setting, [])
-            for cast, variant in planned:  # noqa: B007 (the one that fits is used below)
-                if (decisions := cast.decisions_for(shapes)) is not None:
-                    break
-            else:
-                cast = self._plan(setting, arrays)
-                variant = self._variant(block, cast.graph, bool(is_real and not setting.training))
-                planned.insert(0, (cast, variant))
-                decisions = cast.decisions
-            layers = [x for each in decisions if setting.is_explained for x in each.layers(form)]
-            layers = [as_over_budget(x) if x.name in heavy else x for x in layers]
-            if len(self._by_shapes) >= _MAX_SHAPES:
-                self._by_shapes.clear()
-            plan = self._by_shapes[key] = _Plan(variant, cast, layers)
-        return plan
+
+        def make() -> tuple[CastGraph, _Variant]:
+            cast = self._plan(setting._replace(excluded=(*setting.excluded, heavy)), arrays)
+            caches_weights = bool(is_real and not setting.training)
+            build = partial(self._variant, block, cast.graph, caches_weights)
+            return cast, self._plans.shared(cast.graph, build, caches_weights)
+
+        def describe(decisions: Sequence[Decision]) -> list[Layer]:
+            layers = (x for each in decisions if setting.is_explained for x in each.layers(form))
+            return [as_over_budget(x) if x.name in heavy else x for x in layers]
+
+        return self._plans.add(setting, sizes, shapes, make, describe, heavy)
 
     def _excluded_nodes(self, block: Block) -> tuple[frozenset[str], ...]:
         exclusions = [*scope.current_exclusions(), *graphs.traced_exclusions.get(block, ())]
@@ -289,8 +272,6 @@ class _Variants:
     ) -> list[NDArray]:
         values = dict(zip(self._names, arrays))
         with loss_layers.scale_buffer(arrays[0].context) as values[loss_layers.SCALE_VARIABLE]:
-            if self.has_loss_layers:
-                graph = loss_layers.scale_gradients(graph, loss_layers.find(graph))
             return stepwise.run_graph(graph, policy or scope.WIDENING, values, tap)
 
     def _plan(
@@ -299,7 +280,10 @@ class _Variants:
         dtypes = {name: dtype_of(array) for name, array in zip(self._names, arrays)}
         graph = Graph.from_symbol(self._symbol)
         if setting.policy is None or setting.backends is None:
-            return CastGraph(with_dtypes(graph, dtypes), [], graph, {})
+            typed = with_dtypes(graph, dtypes)
+            return CastGraph(
+                loss_layers.scale_gradients(typed, loss_layers.find(typed)), [], graph, {}
+            )
         for node in graph.nodes:
             statistics = node.inputs[3:] if node.op in table.BATCH_NORMS else ()
             if any(dtypes.get(entry.node.name) in LOW for entry in map(stored_entry, statistics)):
@@ -321,31 +305,24 @@ class _Variants:
             parameters=params.keys(),
             training=setting.training,
             train_mode=setting.train_mode,
-            keeps_order=False,
+            declares_states=False,
             is_inlined=self._is_inlined,
             marks_layers=is_stepwise,
             is_explained=setting.is_explained,
             kept=setting.kept,
+            scaled_layers=loss_layers.find if self.has_loss_layers else None,
         )
         return plan_graph(in_float32(graph, frozenset().union(*setting.excluded)), options)
 
     def _variant(self, block: Block, graph: Graph, caches_weights: bool) -> _Variant:
-        """Equal graphs share a CachedOp, and with it the memory of `static_alloc`."""
-        if self.has_loss_layers:
-            graph = loss_layers.scale_gradients(graph, loss_layers.find(graph))
-        key = (json.dumps(graph.to_json()), caches_weights)
-        if key not in self._by_graph:
-            data = {loss_layers.SCALE_VARIABLE, *(self._names[i] for i in self._data_places)}
-            cache = WeightCache(graph, set(self._names) - data) if caches_weights else None
-            cache = cache if cache and cache.holds_weights else None
-            graph = cache.graph if cache else graph
-            names = [variable.name for variable in graph.variables]
-            op = make_cached_op(block, graph.to_symbol(), [name in data for name in names])
-            is_unchanged = _operators_of(graph) == self._operators
-            self._by_graph[key] = _Variant(
-                op, None if names == self._names else names, cache, is_unchanged
-            )
-        return self._by_graph[key]
+        data = {loss_layers.SCALE_VARIABLE, *(self._names[i] for i in self._data_places)}
+        cache = WeightCache(graph, set(self._names) - data) if caches_weights else None
+        cache = cache if cache and cache.holds_weights else None
+        graph = cache.graph if cache else graph
+        names = [variable.name for variable in graph.variables]
+        op = make_cached_op(block, graph.to_symbol(), [name in data for name in names])
+        is_unchanged = _operators_of(graph) == self._operators
+        return _Variant(op, None if names == self._names else names, cache, is_unchanged)
 
 
 def _operators_of(graph: Graph) -> list[str]:

@@ -1,22 +1,26 @@
-"""Casting the executors of a Module. The Module keeps its own symbol, and saves that."""
+"""Planning the executors of Modules and of scripts, whose symbols stay as they are."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import Context, NDArray, Symbol, mx
-from mxamp._mxnet.dtypes import FLOAT32, name_of
-from mxamp._mxnet.runtime import copy_monitor, present_as, without_fusion
+from mxamp._mxnet.arrays import is_sparse
+from mxamp._mxnet.dtypes import FASTEST, FLOAT32, dtype_of, name_of, numpy_dtype
+from mxamp._mxnet.operators import input_names
+from mxamp._mxnet.runtime import binding_of, copy_monitor, present_as, without_fusion
 from mxamp._util.mixins import Mixin, mix_in
-from mxamp.casting import levels, loss_layers, probe, scope
+from mxamp.casting import levels, loss_layers, probe, scope, table
 from mxamp.casting.backends import Backends, backends_for, cpu_backends
-from mxamp.casting.decisions import CastGraph, Form, Layer
-from mxamp.casting.graph_pass import Options, in_float32, plan_graph
+from mxamp.casting.decisions import CastGraph, Decision, Form, Layer
+from mxamp.casting.graph_pass import Options, in_float32
+from mxamp.casting.pipeline import plan_graph
+from mxamp.casting.plans import Plan, Plans
 from mxamp.casting.policy import Policy
+from mxamp.graph.analyses import before
 from mxamp.graph.ir import Graph, Node
 from mxamp.graph.rewrite import with_shapes
 from mxamp.graph.shapes import Shapes
@@ -43,9 +47,25 @@ def self_driven_layers(graph: Graph) -> list[Node]:
     return list(dict.fromkeys(loss_layers.find(graph) + custom))
 
 
+class _Binding(NamedTuple):
+    """What an executor is bound to."""
+
+    symbol: Symbol
+    ctx: Context
+    group2ctx: Mapping[str, Context] | None
+    grad_req: Mapping[str, str]
+    dtypes: Mapping[str, str]  # of the inputs at least
+    parameters: Collection[str]
+    states: Collection[str]  # other variables whose shapes may be left to be inferred
+    training: bool
+    owner: levels.Owner
+    scales_gradients: bool
+
+
 def bind_executor(
     group: Any, index: int, inputs: Sequence[Any], shared_group: Any, bind: Callable[[], Any]
 ) -> Any:
+    """For one device of a Module."""
     policy = scope.current_policy()
     if policy is None:
         return bind()
@@ -53,19 +73,64 @@ def bind_executor(
     backend = backends_for(group.contexts[index]).of(policy.dtype)
     if policy.dtype != FLOAT32 and backend.dtype == "float16" and group.for_training:
         scope.process.has_recorded_float16 = True
-    symbol = group.symbol
-    planner = _Planner(group, index, inputs, policy)
-    plan = planner.plan_for({desc.name: desc.shape for desc in inputs})
-    group.symbol = plan.symbol
+    binding = _Binding(
+        group.symbol,
+        group.contexts[index],
+        group.group2ctxs[index],
+        group.grad_req,
+        {desc.name: name_of(desc.dtype) for desc in inputs},
+        {*group.param_names, *group.aux_names},
+        group.state_names,
+        group.for_training,
+        watch_owner(group),
+        is_scaling_gradients(),
+    )
+    planner = _Planner(binding, policy)
+    bound = planner.plan_for({desc.name: desc.shape for desc in inputs})
+    group.symbol = bound.plan.runnable
     group.grad_req[loss_layers.SCALE_VARIABLE] = "null"
     try:
         with planner.binding(group.symbol):
             executor = bind()
     finally:
-        group.symbol = symbol
+        group.symbol = binding.symbol
     if loss_layers.SCALE_VARIABLE in executor.arg_dict:
         loss_layers.fill(executor.arg_dict[loss_layers.SCALE_VARIABLE], 1.0)
-    return _planned(executor, planner, plan)
+    return _planned(executor, planner, bound)
+
+
+def bind_symbol(plain: Callable[..., Any], symbol: Symbol, *args: Any, **kwargs: Any) -> Any:
+    """Nothing scales the loss of such an executor, so only "fastest" on a CPU plans it."""
+    executor, policy = plain(symbol, *args, **kwargs), scope.current_policy()
+    if scope.thread.is_binding or policy is None or policy.dtype != FASTEST:
+        return executor
+    ctx, group2ctx, grad_req = binding_of(executor)
+    arrays = {**executor.arg_dict, **executor.aux_dict}
+    every_array = filter(lambda x: x is not None, [*arrays.values(), *(executor.grad_arrays or ())])
+    if ctx.device_type == "gpu" or group2ctx or any(map(is_sparse, every_array)):
+        return executor
+    parameters = {*executor.aux_dict, *_layer_parameters(Graph.from_symbol(symbol))}
+    dtypes = {name: dtype_of(array) for name, array in arrays.items()}
+    training = set(grad_req.values()) != {"null"}
+    binding = _Binding(
+        symbol, ctx, None, grad_req, dtypes, parameters, {*arrays}, training, levels.Owner(), False
+    )
+    planner = _Planner(binding, policy)
+    bound = planner.plan_for({name: x.shape for name, x in executor.arg_dict.items()})
+    return _planned(planner.bound(bound, executor), planner, bound)
+
+
+def _layer_parameters(graph: Graph) -> set[str]:
+    """The variables from which the layers get what is not their data."""
+    layers = (x for x in graph.nodes if x.op in table.LAYERS)
+    sources = {
+        entry.node
+        for node in layers
+        for entry, name in zip(node.inputs, input_names(node.op, node.attrs))
+        if name in ("weight", "bias", "gamma", "beta", "parameters")
+    }
+    sources |= before(graph, sources.__contains__, lambda x: x.op not in table.LAYERS)
+    return {node.name for node in graph.variables if node in sources}
 
 
 def watch_owner(group: Any) -> levels.Owner:
@@ -73,149 +138,165 @@ def watch_owner(group: Any) -> levels.Owner:
     return vars(group).setdefault("mxamp_watch_owner", levels.Owner())
 
 
-class _Plan(NamedTuple):
-    symbol: Symbol  # the same object for all plans that compute alike
-    cast: CastGraph
-    layers: list[Layer]  # empty unless an observer wants them
+class _Bound(NamedTuple):
+    """A plan, and what it was made for."""
+
+    plan: Plan[Symbol]
     shapes: Shapes
     kept: levels.Verdicts
 
 
 class _Planner:
-    """Casts a Module's symbol for one device, and for any shapes of its inputs."""
+    """Plans a symbol for one device, and for any shapes of its inputs."""
 
-    def __init__(self, group: Any, index: int, inputs: Sequence[Any], policy: Policy) -> None:
-        symbol = self.symbol = group.symbol
-        shapes = {desc.name: desc.shape for desc in inputs}
-        dtypes = {desc.name: name_of(desc.dtype) for desc in inputs}
-        # Shapes and types cannot be inferred backwards through a cast, so parameters get theirs.
-        names = symbol.list_arguments() + symbol.list_auxiliary_states()
-        arg_shapes, _, aux_shapes = symbol.infer_shape(**shapes)
-        arg_types, _, aux_types = symbol.infer_type_partial(**{d.name: d.dtype for d in inputs})
-        found = zip(names, (arg_types or []) + (aux_types or []))
-        dtypes.update({name: name_of(dtype) for name, dtype in found if dtype is not None})
-        pinned = {*group.param_names, *group.aux_names, *group.state_names}
-        fixed = zip(names, (arg_shapes or []) + (aux_shapes or []))
-        self._graph = with_shapes(
-            Graph.from_symbol(symbol), {k: v for k, v in fixed if k in pinned}
+    def __init__(self, binding: _Binding, policy: Policy) -> None:
+        self.symbol, self.parameters, self._binding = binding.symbol, binding.parameters, binding
+        self._names = self.symbol.list_arguments() + self.symbol.list_auxiliary_states()
+        # Types cannot be inferred backwards through a cast, so parameters get theirs.
+        given = {name: numpy_dtype(dtype) for name, dtype in binding.dtypes.items()}
+        arguments = set(self.symbol.list_arguments())
+        arg_types, _, aux_types = self.symbol.infer_type_partial(
+            **{name: dtype for name, dtype in given.items() if name in arguments}
         )
-        excluded = {x for each in scope.current_exclusions() for x in each.nodes_in(self._graph)}
-        self._graph = in_float32(self._graph, excluded)
-        self._scales_gradients = is_scaling_gradients()
-        self._placement = group.contexts[index], group.group2ctxs[index]
-        self._grad_req = group.grad_req
-        backends, groups = placed_backends(*self._placement)
-        backend = backends.of(policy.dtype)
-        self._is_real = backend.has_bfloat16
-        self._depends_on_shapes = backend.runs_on_cpu and not backend.is_emulation
+        found = zip(self._names, (arg_types or []) + (aux_types or []))
+        dtypes = {**binding.dtypes, **{k: name_of(v) for k, v in found if v is not None}}
+        graph = Graph.from_symbol(self.symbol)
+        excluded = {x for each in scope.current_exclusions() for x in each.nodes_in(graph)}
+        self._graph = in_float32(graph, excluded)
+        backends, groups = placed_backends(binding.ctx, binding.group2ctx)
+        self._is_real = backends.of(policy.dtype).has_bfloat16
         # By `is_train`. One executor serves both modes, so what either finds holds for both.
         self.watches = [
-            levels.watch_of([watch_owner(group)], (self._graph.fingerprint(), is_train))
+            levels.watch_of([binding.owner], (self._graph.fingerprint(), is_train))
             for is_train in (False, True)
         ]
+        constant = {name for name, request in binding.grad_req.items() if request == "null"}
         self._options = Options(
             policy,
             backends,
             dtypes,
-            accumulating={name for name, req in group.grad_req.items() if req == "add"},
-            frozen={name for name, req in group.grad_req.items() if req == "null"},
-            constant={name for name, req in group.grad_req.items() if req == "null"},
-            training=group.for_training,
-            parameters={*group.param_names, *group.aux_names},
+            accumulating={name for name, request in binding.grad_req.items() if request == "add"},
+            frozen=constant,
+            constant=constant,
+            training=binding.training,
+            parameters=binding.parameters,
             groups=groups,
+            scaled_layers=self_driven_layers if binding.scales_gradients else None,
         )
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._by_text: dict[str, tuple[Symbol, CastGraph]] = {}
+        self._plans: Plans[Symbol] = Plans()
 
-    def binding(self, symbol: Symbol) -> AbstractContextManager[None]:
+    @contextmanager
+    def binding(self, symbol: Symbol) -> Iterator[None]:
         """For inference MXNet would fold BatchNorm into rounded weights, again in every call."""
         infers = self._is_real and not self._options.training
-        return (
-            without_fusion()
-            if infers and has_low_values(Graph.from_symbol(symbol))
-            else nullcontext()
-        )
+        is_low = infers and has_low_values(Graph.from_symbol(symbol))
+        scope.thread.is_binding = True
+        try:
+            with without_fusion() if is_low else nullcontext():
+                yield
+        finally:
+            scope.thread.is_binding = False
 
-    def plan_for(self, shapes: Shapes) -> _Plan:
+    def plan_for(self, shapes: Shapes) -> _Bound:
         """For these shapes of the inputs, and for what has been measured so far."""
         kept = self.watches[False].verdicts | self.watches[True].verdicts
-        key = kept, *(shapes.items() if self._depends_on_shapes else ())
-        if key not in self._plans:
-            is_explained = scope.current_observer() is not None
-            options = replace(self._options, shapes=shapes, is_explained=is_explained, kept=kept)
-            cast = plan_graph(self._graph, options)
-            graph, decisions = cast.graph, cast.decisions if is_explained else ()
-            driven = self_driven_layers(graph) if self._scales_gradients else []
-            if driven or (self._scales_gradients and loss_layers.custom_operators(graph)):
-                graph = loss_layers.scale_gradients(graph, driven)
-            shared = self._by_text.setdefault(
-                json.dumps(graph.to_json()), (graph.to_symbol(), cast)
-            )
-            layers = [x for each in decisions for x in each.layers(Form.HYBRIDIZED)]
-            self._plans[key] = _Plan(*shared, layers, shapes, kept)
-        return self._plans[key]
+        sizes = tuple(shapes.items())
+        plan = self._plans.known(kept, sizes) or self._new_plan(kept, shapes)
+        return _Bound(plan, shapes, kept)
 
-    def bound(self, symbol: Symbol, shapes: Shapes, old: Any) -> Any:
+    def _new_plan(self, kept: levels.Verdicts, given: Shapes) -> Plan[Symbol]:
+        inferred = {*self.parameters, *self._binding.states} - given.keys()
+        # Shapes cannot be inferred backwards through a cast either, so the plan states the rest.
+        stated = {
+            name: shape for name, shape in self._all_shapes(given).items() if name in inferred
+        }
+        shapes, is_explained = {**given, **stated}, scope.current_observer() is not None
+
+        def make() -> tuple[CastGraph, Symbol]:
+            options = replace(self._options, shapes=shapes, is_explained=is_explained, kept=kept)
+            cast = plan_graph(with_shapes(self._graph, stated), options)
+            return cast, self._plans.shared(cast.graph, cast.graph.to_symbol)
+
+        def describe(decisions: Sequence[Decision]) -> list[Layer]:
+            return [x for each in decisions if is_explained for x in each.layers(Form.HYBRIDIZED)]
+
+        kind = is_explained, *stated.items()
+        return self._plans.add(kept, tuple(given.items()), shapes, make, describe, kind)
+
+    def _all_shapes(self, given: Shapes) -> Shapes:
+        arguments, _, states = self.symbol.infer_shape(**given)
+        return {**dict(zip(self._names, (arguments or []) + (states or []))), **given}
+
+    def bound(self, new: _Bound, old: Any) -> Any:
         """An executor on the arrays of `old`, but for those whose shapes change."""
-        wanted = dict(zip(symbol.list_arguments(), symbol.infer_shape(**shapes)[0]))
+        symbol, wanted = new.plan.runnable, self._all_shapes(new.shapes)
 
         def fitted(arrays: Mapping[str, NDArray | None]) -> dict[str, NDArray]:
             return {
                 name: x
-                if x.shape == wanted[name]
+                if x.shape == wanted.get(name, x.shape)
                 else mx.nd.zeros(wanted[name], x.context, x.dtype, stype=x.stype)
                 for name, x in arrays.items()
                 if x is not None
             }
 
-        ctx, group2ctx = self._placement
-        arrays = fitted(old.arg_dict), fitted(old.grad_dict) or None, self._grad_req, old.aux_dict
+        _, ctx, group2ctx, grad_req = self._binding[:4]
+        gradients = fitted(old.grad_dict) if old.grad_arrays else None
         with self.binding(symbol):
-            new = symbol.bind(ctx, *arrays, group2ctx, shared_exec=old)
-        copy_monitor(old, new)
-        return new
+            executor = symbol.bind(
+                ctx,
+                fitted(old.arg_dict),
+                gradients or None,
+                grad_req,
+                fitted(old.aux_dict),
+                group2ctx,
+                old,
+            )
+        copy_monitor(old, executor)
+        return executor
 
 
 class _PlannedExecutor(Mixin):
     """A plan holds only for some shapes and values, so the executor is bound anew for others."""
 
     mxamp_planner: _Planner
-    mxamp_plan: _Plan
+    mxamp_bound: _Bound
 
     def reshape(
         self: Any, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Any
     ) -> Any:
         planner = self.mxamp_planner
-        plan = planner.plan_for(shapes)
-        if plan.symbol is self.mxamp_plan.symbol:
+        bound = planner.plan_for(shapes)
+        if bound.plan.runnable is self.mxamp_bound.plan.runnable:
             reshaped = super().reshape(partial_shaping, allow_up_sizing, **shapes)  # type: ignore[misc]
         else:
-            reshaped = planner.bound(plan.symbol, shapes, self)
-        return _planned(reshaped, planner, plan._replace(shapes=shapes))
+            reshaped = planner.bound(bound, self)
+        return _planned(reshaped, planner, bound)
 
     def forward(self: Any, is_train: bool = False, **inputs: Any) -> Any:
-        planner, plan = self.mxamp_planner, self.mxamp_plan
+        planner, (plan, shapes, kept) = self.mxamp_planner, self.mxamp_bound
         if plan.cast.low_values:
             values = {**self.arg_dict, **self.aux_dict}
             values.update(
                 {name: mx.nd.array(x, values[name].context) for name, x in inputs.items()}
             )
-            probe.review(plan.cast, planner.watches[bool(is_train)], values, plan.shapes, is_train)
-        latest = planner.plan_for(plan.shapes)
-        if latest.kept != plan.kept:
+            data = [name for name in shapes if name not in planner.parameters]
+            probe.review(plan.cast, planner.watches[bool(is_train)], values, data, is_train)
+        latest = planner.plan_for(shapes)
+        if latest.kept != kept:
             # The Module holds this object, so it takes the new executor's place.
-            new = planner.bound(latest.symbol, plan.shapes, self)
+            new = planner.bound(latest, self)
             self.__dict__, new.__dict__ = new.__dict__, self.__dict__
-            _planned(self, planner, latest._replace(shapes=plan.shapes))
+            _planned(self, planner, latest)
         if observer := scope.current_observer():
-            observer(latest.layers)
+            observer(latest.plan.layers)
         return super().forward(is_train, **inputs)  # type: ignore[misc]
 
 
-def _planned(executor: Any, planner: _Planner, plan: _Plan) -> Any:
+def _planned(executor: Any, planner: _Planner, bound: _Bound) -> Any:
     mix_in(executor, _PlannedExecutor)
     present_as(executor, planner.symbol)
-    executor.mxamp_planner, executor.mxamp_plan = planner, plan
+    executor.mxamp_planner, executor.mxamp_bound = planner, bound
     return executor
 
 

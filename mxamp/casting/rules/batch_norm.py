@@ -42,11 +42,11 @@ def _after_own_convolution(site: Site) -> Lowering | None:
     lowering.inputs[_GAMMA:_RESIDUAL] = [WIDE] * 4
     trained = [i for i in (_BETA, _GAMMA) if site.operands[i].may_need_gradient]
     updates = call.training and mode is not False
-    if updates and not trained and not call.keeps_order:
+    if updates and not trained and not call.declares_states:
         return None  # nothing would tell the engine that the statistics are written
     assert isinstance(lowering.substitute, Native)
     # A Module knows its auxiliary states by an operator that declares to write them.
-    fenced = (*trained, _BETA)[0] if updates or call.keeps_order else None
+    fenced = (*trained, _BETA)[0] if updates or call.declares_states else None
     plain, channels = lowering.substitute, site.shapes[0][1]
     substitute = _OwnBatchNorm(
         plain.name, plain.settings, plain.order, fenced, mode is None, channels

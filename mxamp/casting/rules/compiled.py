@@ -68,6 +68,8 @@ def as_program(
     if call.may_need_second_derivative and op in table.TWICE_DIFFERENTIABLE and output == WIDE:
         return None
     indices = table.INDEX_INPUTS.get(op, ())
+    if "programs" in site.backend.passes_off:
+        return None
     if op not in DECOMPOSITIONS or not site.can_be_native(indices=indices):
         return None
     if any(operands[i].dtype not in (*CASTABLE, *_INDEX_TYPES) for i in indices if operands[i:]):

@@ -9,8 +9,9 @@ from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import LOW
 from mxamp.casting.backends import Backends
 from mxamp.casting.decisions import CastGraph
-from mxamp.casting.graph_pass import SCOPE_ATTR, Options, plan_graph
+from mxamp.casting.graph_pass import SCOPE_ATTR, Options
 from mxamp.casting.levels import Verdicts
+from mxamp.casting.pipeline import plan_graph
 from mxamp.casting.policy import Policy
 from mxamp.checkpoint.deployment import downstream
 from mxamp.convert.casts import without_added_casts
