@@ -236,6 +236,8 @@ class CastPass:
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
         if isinstance(lowering.substitute, Compiled):
             self._parts[new] = lowering.substitute.part, self._places[node]
+            if lowering.substitute.is_loss:
+                new = self._new_node("make_loss", node.name, {}, [Entry(new)], node).node
         elif lowering.substitute:
             new = self._substituted(new, lowering.substitute)
         sparse = any(value.sparse for value in inputs) and node.op not in table.DENSE_FROM_SPARSE

@@ -125,7 +125,13 @@ _AS_CALLED = names("""
 BATCH_NORMS = names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU")
 
 # The positions of inputs that choose among values, and may be integers.
-INDEX_INPUTS = {"pick": (1,), "SequenceMask": (1,), "where": (0,), "_npi_where": (0,)}
+INDEX_INPUTS = {
+    "pick": (1,),
+    "SoftmaxOutput": (1,),
+    "SequenceMask": (1,),
+    "where": (0,),
+    "_npi_where": (0,),
+}
 
 # Inputs that are never narrowed, even when an override makes their operator low.
 _WIDE_INPUT_NAMES = names("""

@@ -107,6 +107,14 @@ case("broadcast_like", X[:, :1], OTHER)
 case("SequenceMask", X, np.float32([0, 1, 2.5, 3, 9, 2]), use_sequence_length=True, value=-2)
 case("SequenceMask", X, np.int32([0, 4, 6]), use_sequence_length=True, axis=1)
 
+for normalization in ("null", "batch", "valid"):
+    LABELS = (np.indices(SHAPE).sum(0) % 7 - 1.25).astype("float32")
+    scaled = {"normalization": normalization, "grad_scale": 0.3, "ignore_label": 2}
+    case("SoftmaxOutput", X[0, 0], LABELS[0, 0, :, 0], **scaled)
+    case("SoftmaxOutput", X, LABELS[:, 0], multi_output=True, use_ignore=True, **scaled)
+    case("SoftmaxOutput", X, LABELS[..., 0], preserve_shape=True, smooth_alpha=0.1, **scaled)
+case("SoftmaxOutput", X[0, 0], LABELS[0, 0, :, 0], use_ignore=True, smooth_alpha=0.2)
+
 WITHOUT_FLOAT64 = ("InstanceNorm", "SoftmaxActivation")
 
 

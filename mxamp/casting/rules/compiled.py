@@ -27,6 +27,7 @@ _SLOW = table.names("""
     _npi_exp _npi_expm1 _npi_log _npi_log2 _npi_log10 _npi_log1p _npi_sin _npi_cos _npx_sigmoid
     _npi_tanh _npi_power_scalar sum mean max min norm _np_sum _npi_mean _np_max _np_min
     LayerNorm InstanceNorm GroupNorm L2Normalization softmax softmin log_softmax SoftmaxActivation
+    SoftmaxOutput
 """)
 _SLOW_ACTIVATIONS = ("tanh", "selu", "prelu")
 _BROADCASTING = ("broadcast_", "_npi_add", "_npi_subtract", "_npi_multiply", "_npi_true_divide")
@@ -37,7 +38,7 @@ _FAST = table.names("""
 # For inference, MXNet can do these inside the convolution before them.
 _AFTER_CONVOLUTION = frozenset({"Activation", "LeakyReLU", "relu", "clip", "elemwise_add"})
 
-FASTER_ALONE.update(_SLOW, ["Activation", "LeakyReLU"])
+FASTER_ALONE.update(_SLOW - table.LOSS_LAYERS, ["Activation", "LeakyReLU"])
 FASTER_ALONE.update(x for x in DECOMPOSITIONS if x.startswith(_BROADCASTING) and "scalar" not in x)
 
 
@@ -47,6 +48,7 @@ class Compiled(Native):
 
     fragment: Fragment
     gain: float
+    is_loss: bool  # it needs a `make_loss` behind it, which gives it a gradient of 1
 
     @property
     def part(self) -> Part:
@@ -65,6 +67,9 @@ def as_program(
     """`op` names an operator with no attributes that does the same as the call."""
     call, operands = site.call, site.operands
     op, attrs = (op, {}) if op else (call.op, call.attrs)
+    is_loss = op in table.LOSS_LAYERS
+    if is_loss and not (call.in_graph and _gain(site, op) >= WORTHWHILE):
+        return None
     if call.may_need_second_derivative and op in table.TWICE_DIFFERENTIABLE and output == WIDE:
         return None
     indices = table.INDEX_INPUTS.get(op, ())
@@ -106,6 +111,7 @@ def as_program(
         *vars(lowering.substitute).values(),  # type: ignore[call-arg]
         _with_channels_last(fragment, taken, gives_last),
         gain if is_plain and keeps_layout else WORTHWHILE,
+        is_loss,
     )
     return lowering._replace(
         substitute=substitute, takes_channels_last=taken, is_channels_last=gives_last

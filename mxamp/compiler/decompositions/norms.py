@@ -54,14 +54,15 @@ def _logits(op: Operation, x: Value, axes: Axes) -> Value:
     return (x - x.max(axes).detach()) / temperature
 
 
-def _probabilities(logits: Value, axes: Axes) -> Value:
-    return exp(logits) * (1 / exp(logits).sum(axes))
+def probabilities(op: Operation, x: Value, axes: Axes) -> Value:
+    powers = exp(_logits(op, x, axes))
+    return powers * (1 / powers.sum(axes))
 
 
 @decomposes("softmax", "softmin")
 def softmax(op: Operation) -> Value:
     x, axes = op.input(0), op.axes([op.dim()])
-    return _probabilities(_logits(op, -x if op.node.op == "softmin" else x, axes), axes)
+    return probabilities(op, -x if op.node.op == "softmin" else x, axes)
 
 
 @decomposes("log_softmax")
@@ -75,4 +76,4 @@ def log_softmax(op: Operation) -> Value:
 def softmax_activation(op: Operation) -> Value:
     if op.rank < 2 or (op.text("mode") != "channel" and op.rank > 2):
         raise Unsupported("an instance of several axes, on which MXNet's kernels disagree")
-    return _probabilities(_logits(op, op.input(0), op.axes([1])), op.axes([1]))
+    return probabilities(op, op.input(0), op.axes([1]))

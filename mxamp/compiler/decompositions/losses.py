@@ -1,0 +1,36 @@
+"""Loss layers. They make their own gradient, which here is for a result whose gradient is 1."""
+
+from __future__ import annotations
+
+from mxamp.compiler.decompositions.norms import probabilities
+from mxamp.compiler.fragments import Operation, decomposes
+from mxamp.compiler.values import Value, equal, floor, maximum, position, size, where
+from mxamp.graph.attributes import Unsupported
+
+
+@decomposes("SoftmaxOutput")
+def softmax_output(op: Operation) -> Value:
+    op.take_dims_of(0)
+    is_map, keeps_shape = op.flag("multi_output"), op.flag("preserve_shape")
+    if len(op.forms[1]) != op.rank - 1 or (op.rank > 2 and not (is_map or keeps_shape)):
+        raise Unsupported("chances as labels, or axes on which MXNet's kernels disagree")
+    dim = 1 if is_map else op.rank - 1
+    classes, x, given = op.axes([dim]), op.input(0), op.input(1, op.without([dim], keeps=False))
+    label = where(given < 0, -floor(-given), floor(given))
+    samples = op.axes(range(op.rank)) - classes
+    is_right, is_ignored = (
+        equal(position(op.dims[dim]), label),
+        equal(label, int(op.number("ignore_label"))),
+    )
+    smoothing = 0 if is_map else op.number("smooth_alpha")
+    target = (
+        where(is_right, 1 - smoothing, smoothing / (size(classes) - 1)) if smoothing else is_right
+    )
+    divisor = size(op.axes(range(2, op.rank) if is_map else ()))
+    if op.text("normalization") == "valid":
+        divisor = maximum((1 - is_ignored).sum(samples), 1)
+    elif op.text("normalization") == "batch":
+        divisor *= size(op.axes([0]) if is_map else samples)
+    y = probabilities(op, x, classes)
+    slope = (y - target) * (op.number("grad_scale") / divisor)
+    return y.with_slope(x, where(is_ignored, 0, slope) if op.flag("use_ignore") else slope)
