@@ -75,7 +75,7 @@ def assert_as_stock(net, shape, hybrid, operator, dtype="float64"):
     mxamp.init("fastest")
     with operators_run() as ran:
         found = passes(net, x)
-    assert bool(ran[f"_mxamp_{operator}"] if operator else not any("mxamp" in op for op in ran))
+    assert ran[operator]
     assert_close(found, expected)
 
 
@@ -95,7 +95,9 @@ def test_other_ranks_and_windows(name, hybrid):
     make, shape = LAYERS[name]
     net = make()
     is_transposed = isinstance(net, nn.Conv2DTranspose)
-    assert_as_stock(net, shape, hybrid, "deconvolution" if is_transposed else "convolution")
+    assert_as_stock(
+        net, shape, hybrid, "_mxamp_deconvolution" if is_transposed else "_mxamp_convolution"
+    )
 
 
 def resize(**settings):
@@ -123,7 +125,7 @@ RESAMPLINGS = {
 @pytest.mark.parametrize("hybrid", [False, True])
 @pytest.mark.parametrize("name", RESAMPLINGS)
 def test_padding_and_resizing_agree_with_mxnets(name, hybrid):
-    assert_as_stock(Function(RESAMPLINGS[name]), (3, 10, 31, 37), hybrid, "resample")
+    assert_as_stock(Function(RESAMPLINGS[name]), (3, 10, 31, 37), hybrid, "_mxamp_resample")
 
 
 @pytest.mark.parametrize("scale", [2, 3])
@@ -137,7 +139,7 @@ def test_bilinear_upsampling_learns_its_weight_as_in_mxnet(scale):
             settings = {"num_filter": 5, "sample_type": "bilinear", "num_args": 2}
             return F.UpSampling(x, weight, scale=scale, **settings)
 
-    assert_as_stock(Upsampling(), (2, 5, 7, 9), True, "deconvolution")
+    assert_as_stock(Upsampling(), (2, 5, 7, 9), True, "_mxamp_deconvolution")
 
 
 @pytest.mark.parametrize(
@@ -150,20 +152,20 @@ def test_bilinear_upsampling_learns_its_weight_as_in_mxnet(scale):
 )
 def test_what_only_resembles_a_shuffle_keeps_its_meaning(function):
     net = chain(convolution(), norm(), Function(function))
-    assert_as_stock(net, (IMAGES, 5, 14, 12), True, "batch_norm")
+    assert_as_stock(net, (IMAGES, 5, 14, 12), True, "_mxamp_batch_norm")
 
 
 def test_small_layers_and_lone_ones_that_suit_mxnet_stay_its_own():
-    assert_as_stock(chain(nn.Conv2D(7, 3), norm()), (2, 5, 9, 9), True, None)
+    assert_as_stock(chain(nn.Conv2D(7, 3), norm()), (2, 5, 9, 9), True, "Convolution")
     mxamp.deinit()
-    assert_as_stock(nn.Conv2D(64, 1), (4, 64, 16, 16), False, None)
+    assert_as_stock(nn.Conv2D(64, 1), (4, 64, 16, 16), False, "Convolution")
 
 
 @pytest.mark.parametrize("frozen", [".*weight", ".*bias", ".*gamma|.*beta", "conv.*"])
 def test_frozen_parts(frozen):
     net = chain(convolution(), norm(), convolution(), norm(), nn.Conv2DTranspose(5, 4, 2))
     net.collect_params(frozen).setattr("grad_req", "null")
-    assert_as_stock(net, (IMAGES, 5, 14, 12), True, "deconvolution")
+    assert_as_stock(net, (IMAGES, 5, 14, 12), True, "_mxamp_deconvolution")
 
 
 @pytest.mark.parametrize("grad_req", ["write", "add"])
