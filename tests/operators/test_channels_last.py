@@ -13,7 +13,7 @@ from image_models import MODELS, STATIC, convolution, norm, prepared, trained
 from model_cases import chain
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
-from support import operators_run, relative_error, slow_unless, values_of
+from support import operators_run, output_and_gradients, relative_error, slow_unless, values_of
 
 pytestmark = pytest.mark.usefixtures("own_bfloat16")
 
@@ -35,6 +35,14 @@ def test_training_and_inference_agree(name, flags, grad_req):
     largest = max(map(np.linalg.norm, gradients))
     for got, want in zip(found[1], gradients):
         assert np.linalg.norm(got - want) < 0.1 * (np.linalg.norm(want) + 0.02 * largest)
+
+
+def test_a_very_large_kernel_agrees():
+    net, x = nn.Conv2DTranspose(8, 15, 1, 7), nd.random.normal(shape=(1, 8, 16, 16))
+    net.initialize()
+    expected = output_and_gradients(net, x)
+    mxamp.init("bfloat16")
+    assert relative_error(output_and_gradients(net, x).values(), expected.values()) < 2e-2
 
 
 def test_a_resnet_keeps_its_channels_last_from_the_first_layer_to_the_last():

@@ -281,6 +281,8 @@ void convolve_in_bfloat16(const Convolution& c, ConvolutionPass pass,
   const int64_t narrow = c.taps() == 1 || pass == kWeightGradient ? 11 : 5;
   const int64_t line = c.data.channels * c.window.kernel[2];
   const bool is_narrow = c.groups == 1 && line >= 32 && c.result.extents[2] <= narrow;
-  if (is_ordinary(c) && !is_narrow) return convolve_directly(c, pass, o);
+  // For a very large kernel they have been seen to take a hundred times as long as MXNet's.
+  const bool is_huge = c.groups == 1 && std::min(c.window.kernel[1], c.window.kernel[2]) > 11;
+  if (is_ordinary(c) && !is_narrow && !is_huge) return convolve_directly(c, pass, o);
   (c.groups == 1 ? convolve_by_products : convolve_by_groups)(c, pass, o);
 }
