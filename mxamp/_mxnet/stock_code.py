@@ -8,8 +8,9 @@ from pathlib import Path
 from mxamp._mxnet import mx
 from mxamp._util.runtime import runtime
 
+_OWN_FILES = f"{Path(__file__).parents[1]}/"
 # MXNet generates its operators' functions from text.
-_STOCK_FILES = ("<string>", f"{mx.__path__[0]}/", f"{Path(__file__).parents[1]}/")
+_STOCK_FILES = ("<string>", f"{mx.__path__[0]}/", _OWN_FILES)
 _FOR_ARRAYS = [vars(each) for each in (mx.nd, mx.nd.contrib, mx.nd.np, mx.nd.npx)]
 _FOR_SYMBOLS = [vars(each) for each in (mx.sym, mx.sym.contrib, mx.sym.np, mx.sym.npx)]
 
@@ -28,6 +29,13 @@ def is_stock_function(function: object) -> bool:
     code, inner = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
     is_stock = code is not None and code.co_filename.startswith(_STOCK_FILES)
     return is_stock and (inner is None or is_stock_function(inner))
+
+
+def without_hooks(function: object) -> object:
+    """What mxamp's hooks wrap. They are made anew each time that they are put in."""
+    code, inner = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
+    is_hook = inner is not None and code is not None and code.co_filename.startswith(_OWN_FILES)
+    return without_hooks(inner) if is_hook else function
 
 
 def has_stock_operators() -> bool:

@@ -6,6 +6,7 @@ import gc
 import weakref
 
 import mxamp
+from mxamp._mxnet.gluon import TracedBlock
 from mxamp.casting import backends
 from mxamp.casting.weight_budget import over_budget
 from mxamp.graph.ir import Graph
@@ -126,6 +127,16 @@ def test_an_operator_that_the_script_replaced_is_called_every_time(name, monkeyp
     assert all(agrees_with_stock(net) for _ in range(12)) and len(calls) == 24
     monkeypatch.undo()
     assert runs_as_one_graph(net)
+
+
+def test_a_scope_that_is_opened_for_each_step_traces_once(monkeypatch):
+    net, traces, plain = model(), [], TracedBlock.trace_and_run
+    mxamp.deinit()
+    monkeypatch.setattr(TracedBlock, "trace_and_run", lambda *a: traces.append(1) or plain(*a))
+    for _ in range(3):
+        with mxamp.autocast("fastest"):
+            net(X)
+    assert len(traces) == 1
 
 
 def test_a_patched_base_class_counts(monkeypatch):

@@ -25,7 +25,7 @@ from mxamp._mxnet.gluon import (
     own_parameters,
     stored_arrays,
 )
-from mxamp._mxnet.stock_code import has_stock_operators, is_stock_function
+from mxamp._mxnet.stock_code import has_stock_operators, is_stock_function, without_hooks
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope
 from mxamp.casting.backends import backends_for
@@ -77,13 +77,16 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
     if not (_convolves(block) and _is_wanted(block, args[0]) and has_stock_operators()):
         return None
     blocks = list(descendants(block))
-    methods = [getattr(type(each), name, None) for each in blocks for name in _METHODS]
+    kinds = list(map(type, blocks))
+    methods = [
+        without_hooks(getattr(x, name, None)) for x in dict.fromkeys(kinds) for name in _METHODS
+    ]
     try:
         known_ids = set(map(id, blocks))
         attributes = _snapshot(list(map(attributes_of, blocks)), known_ids)
     except _NotTraceable:
         return None
-    description, known = (mx.is_np_array(), methods, attributes), _traces.get(block)
+    description, known = (mx.is_np_array(), kinds, methods, attributes), _traces.get(block)
     if known is not None and known[0] == description:
         return known[1].forward(in_own_memory(args[0]))
     if not (all(map(is_stock_function, filter(None, methods))) and _can_be_traced(blocks)):
@@ -129,7 +132,7 @@ def _is_wanted(block: Block, data: NDArray) -> bool:
         return False
     backend = backends_for(data.context).of(policy.dtype)
     if backend.convolves_in_float32 and not children(block):
-        return False  # there is no cast of its weight to keep, and a single call takes less time
+        return False  # there is no cast of its weight to keep, so a single call does as well
     return backend.runs_on_cpu and not backend.is_emulation and dtype_of(data) == FLOAT32
 
 
