@@ -38,7 +38,7 @@ docs: .venv/dev.installed
 	.venv/bin/python docs/make_operators.py
 
 bench: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/run.py --json out/bench.json $(ARGS)
+	.venv-bench/bin/python benchmarks/run.py $(ARGS) --json out/bench.json
 
 test-horovod: .venv-horovod/installed
 	.venv-horovod/bin/python -m pytest -m horovod tests/training/test_distributed.py
@@ -60,7 +60,7 @@ clean:
 	@touch $@
 
 .venv-bench/installed: $(SOURCES) | .venv-bench/bin/python
-	.venv-bench/bin/pip install --quiet --editable . $(TORCH)
+	.venv-bench/bin/pip install --quiet --editable '.[onnx]' $(TORCH)
 	@touch $@
 
 .venv-bench/transformers.installed: .venv-bench/installed

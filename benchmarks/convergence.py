@@ -3,8 +3,8 @@
 The digits are scikit-learn's (E. Alpaydin and C. Kaynak); the text is Python's documentation.
 """
 
-import argparse
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 
 import mxamp
 from mxamp.casting import backends
-from mxamp.tools.info import facts
 
 import mxnet as mx
 import numpy as np
-from models import EncoderLayer, chain
+from gluon_kit import Kit
+from models import bert_layer
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
+from timing import chosen
 
 sys.path.append(str(Path(__file__).parents[1] / "example"))
 import digits
 
 BATCH, LENGTH = 32, 32
+chain = Kit.chain
 
 
 class Task(NamedTuple):
@@ -61,7 +63,9 @@ TASKS = {
     "convolutional": Task(convolutional, digits.split, 600),
     "recurrent": Task(recurrent, characters, 1500),
     "attention": Task(
-        lambda: chain(nn.Dense(48, flatten=False), EncoderLayer(48, 4)), rows_of_digits, 1500
+        lambda: chain(nn.Dense(48, flatten=False), bert_layer(Kit(), 48, 4, 9)),
+        rows_of_digits,
+        1500,
     ),
 }
 
@@ -79,11 +83,11 @@ def held_out_figures(task: Task, dtype: str, seed: int) -> tuple[float, float]:
     trainer = gluon.Trainer(
         net.collect_params(), "adam", {"learning_rate": 0.01, "lr_scheduler": schedule}
     )
-    for chosen in map(
+    for batch in map(
         nd.array, np.random.RandomState(seed).randint(len(x), size=(task.steps, BATCH))
     ):
         with autograd.record():
-            loss = loss_of(net(x.take(chosen)), y.take(chosen))
+            loss = loss_of(net(x.take(batch)), y.take(batch))
         loss.backward()
         trainer.step(BATCH)
         nd.waitall()
@@ -94,26 +98,18 @@ def held_out_figures(task: Task, dtype: str, seed: int) -> tuple[float, float]:
     ).mean().asscalar()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=5)
-    options = parser.parse_args()
-    print("\n".join(f"{label}: {value}" for label, value in facts()))
-    print(f"\nHeld out; mean and standard deviation over {options.seeds} seeds")
-    choice = backends.bfloat16_choice
-    for name in options.only:
+def measure(options: Namespace) -> dict[str, Any]:
+    seeds, results, choice = options.repeats or 5, {}, backends.bfloat16_choice
+    print(f"Held out; mean and standard deviation over {seeds} seeds")
+    for name in chosen(options.only, TASKS):
         # These two train on mxamp's own operators, which give real bfloat16's numbers on any CPU.
-        is_own = name != "convolutional"
-        backends.bfloat16_choice = (lambda: (True, "own operators")) if is_own else choice
+        if name != "convolutional":
+            backends.bfloat16_choice = lambda: (True, "own operators")
         for dtype in ("float32", "bfloat16"):
-            runs = [held_out_figures(TASKS[name], dtype, seed) for seed in range(options.seeds)]
-            (loss, accuracy), (loss_spread, spread) = np.mean(runs, 0), np.std(runs, 0, ddof=1)
-            figures = (
-                f"loss {loss:.4f} +- {loss_spread:.4f}, accuracy {accuracy:.2%} +- {spread:.2%}"
-            )
-            print(f"{name:15}{dtype:10}{figures}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            runs = [held_out_figures(TASKS[name], dtype, seed) for seed in range(seeds)]
+            results[f"{name}, {dtype}"] = runs
+            (loss, accuracy), spreads = np.mean(runs, 0), np.std(runs, 0, ddof=seeds > 1)
+            print(f"{name:15}{dtype:10}loss {loss:.4f} +- {spreads[0]:.4f}, ", end="")
+            print(f"accuracy {accuracy:.2%} +- {spreads[1]:.2%}")
+        backends.bfloat16_choice = choice
+    return results

@@ -15,7 +15,7 @@ BYTES_PER_VALUE = 2 + 2 * 2 + 2 * 4 + 2 * 4  # gradient; weight, master and hist
 SOURCES = Path(__file__).parent.parent / "mxamp" / "kernels" / "csrc"
 
 
-def main() -> None:
+def measure(_: object) -> dict[str, float]:
     files = ("rule.h", "rules/adagrad.h", "adagrad.cu")
     code = "".join((SOURCES / name).read_text() for name in files)
     kernel = cupy.RawKernel(code, "adagrad_float16", options=("--std=c++11",))
@@ -58,7 +58,4 @@ def main() -> None:
         print(f"{name:8}{medians[name]:7.3f} ms ({low:.3f} to {high:.3f})")
     share = BYTES_PER_VALUE / medians["mxamp"] / (8 / medians["copy"])
     print(f"{torch.cuda.get_device_name()}: {share:.0%} of copy bandwidth (target: 80%)")
-
-
-if __name__ == "__main__":
-    main()
+    return medians

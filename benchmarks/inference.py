@@ -1,37 +1,21 @@
-"""Inference on a CPU against fused MXNet. Run: python benchmarks/inference.py [MODEL ...]
+"""Loaded and exported models on a CPU, as speed over a fused MXNet Module."""
 
-The contenders take turns in one process, on the same number of threads (OMP_NUM_THREADS, or 1).
-Each is first checked against unfused MXNet. A ratio above 1 means faster than fused MXNet.
-"""
-
-import argparse
 import os
 import tempfile
 import time
+from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-THREADS = int(os.environ.setdefault("OMP_NUM_THREADS", "1"))
+import mxamp
+from mxamp.casting.backends import bfloat16_choice
 
-import mxamp  # noqa: E402
-from mxamp._util import cpu  # noqa: E402
-from mxamp.casting.backends import bfloat16_choice  # noqa: E402
-
-import mxnet as mx  # noqa: E402
-import numpy as np  # noqa: E402
-import onnxruntime  # noqa: E402
-from timing import alternate, check_agreement  # noqa: E402
+import mxnet as mx
+import numpy as np
+import onnxruntime
+from timing import alternate, check_agreement
 
 BASELINE = "MXNet, fused (Module)"
-
-
-class Contender:
-    def __init__(self, run):
-        self.step = run
-
-    def prepare(self):
-        time.sleep(0.15)  # onnxruntime's threads spin for long, and would slow the next contender
-        self.step()
 
 
 def saved(name, x, prefix):
@@ -75,13 +59,13 @@ def exported(prefix, x, dtype):
     report = mxamp.export_onnx(prefix, output=path, data=x, dtype=dtype)
     assert report["passed"], report["verdict"]
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", 0))
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, {"data": x})[0]
 
 
-def measure(name, batch, repeats, folder):
-    x = np.random.default_rng(0).normal(size=(batch, 3, 224, 224)).astype("float32")
+def measure_model(name, repeats, folder):
+    x = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype("float32")
     prefix, low = str(folder / name), str(folder / f"{name}-low")
     expected = saved(name, x, prefix)
     assert mxamp.migrate(prefix, output=low, data=x)["passed"]
@@ -95,26 +79,21 @@ def measure(name, batch, repeats, folder):
     if bfloat16_choice()[0]:
         runs["load_model in bfloat16"] = loaded(prefix, x, "bfloat16")
     check_agreement({"unfused MXNet": expected} | {k: run() for k, run in runs.items()}, 0.1)
-    times = alternate({label: Contender(run) for label, run in runs.items()}, repeats)
-    print(f"{name}, batch {batch}")
-    for label, each in times.items():
-        ratio = times[BASELINE]["ms"] / each["ms"]
-        spread = f"({each['low']:.1f} to {each['high']:.1f})"
-        print(f"  {label:<27}{each['ms']:7.1f} ms {spread:<18}{ratio:.2f}x")
+
+    def warm(label):
+        time.sleep(0.15)  # onnxruntime's threads spin for long, and would slow the next contender
+        runs[label]()
+
+    times = alternate(runs, repeats, warm)
+    print(f"{name}, one image")
+    for label, ms in times.items():
+        print(f"  {label:<27}{ms:7.1f} ms {times[BASELINE] / ms:6.2f}x")
+    return times
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet50_v1", "mobilenetv2_1.0"])
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=30)
-    arguments = parser.parse_args()
-    print(f"{cpu.name()}, threads: {THREADS}; bfloat16: {bfloat16_choice()[1]}")
+def measure(options: Namespace) -> dict:
+    """`--only` takes any name of Gluon's model zoo."""
     mx.random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.models:
-            measure(name, arguments.batch, arguments.repeats, Path(folder))
-
-
-if __name__ == "__main__":
-    main()
+        names = options.only or ["resnet50_v1", "mobilenetv2_1.0"]
+        return {name: measure_model(name, options.repeats or 30, Path(folder)) for name in names}

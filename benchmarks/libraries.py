@@ -1,20 +1,20 @@
 """Libraries' models, unedited, under "fastest" beside stock MXNet. See docs/performance.md."""
 
-import argparse
 import os
 import tempfile
 import threading
 import traceback
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from side_by_side import HEADING, compare  # isort: skip (first, since it sets the threads)
-
-from mxamp.tools.info import facts
+import mxamp  # noqa: F401
 
 import mxnet as mx
 from library_programs import PROGRAMS, quietly
+from timing import beside_stock
 
 
 def next_step(name: str, folders: str) -> Callable[[], None]:
@@ -42,20 +42,8 @@ def next_step(name: str, folders: str) -> Callable[[], None]:
     return lambda: (may_go.release(), has_stepped.acquire())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
-    parser.add_argument("--dtype", default="fastest")
-    parser.add_argument("--turns", type=int, default=9)
-    options = parser.parse_args()
+def measure(options: Namespace) -> dict[str, Any]:
     os.environ["TQDM_DISABLE"] = "1"
-    print("\n".join(f"{label}: {value}" for label, value in facts()))
-    print(f"\n{'':32}{HEADING}")
     with tempfile.TemporaryDirectory() as folders:
-        for name in options.only:
-            result = compare(partial(next_step, name, folders), options.dtype, options.turns)
-            print(f"{name:32}{result}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        makers = {name: partial(next_step, name, folders) for name in PROGRAMS}
+        return beside_stock(makers, options, turns=9)

@@ -3,23 +3,22 @@
 Nothing in them waits for a backward pass, so MXNet runs it while Python prepares the next batch.
 """
 
-import argparse
-import os
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from side_by_side import HEADING, compare  # isort: skip (first, since it sets the threads)
-
-from mxamp.tools.info import facts
+import mxamp  # noqa: F401
 
 import mxnet as mx
 import numpy as np
-from models import SMALL_MODELS, chain
+from gluon_kit import SMALL_MODELS, Kit
 from mxnet import autograd, gluon
 from mxnet.gluon import nn
+from timing import beside_stock
 
 BATCH, BATCHES = 128, 12
+chain = Kit.chain
 
 
 def lenet(normalizes: bool = False) -> Any:
@@ -54,8 +53,9 @@ def shifted(image: np.ndarray) -> np.ndarray:
     return np.pad(image[..., 0], 2)[None, top : top + 28, left : left + 28] / np.float32(255)
 
 
-def with_numpy() -> Any:
-    return gluon.data.DataLoader(gluon.data.ArrayDataset(*images()).transform_first(shifted), BATCH)
+def with_numpy(workers: int = 0) -> Any:
+    data = gluon.data.ArrayDataset(*images()).transform_first(shifted)
+    return gluon.data.DataLoader(data, BATCH, num_workers=workers)
 
 
 def padded(words: np.ndarray) -> np.ndarray:
@@ -134,6 +134,7 @@ def loop(name: str) -> Callable[[], None]:
 
 LOOPS = {
     "lenet-numpy": partial(gluon_epoch, lenet, with_numpy),
+    "lenet-workers": partial(gluon_epoch, lenet, partial(with_numpy, workers=2)),
     "lenet-transforms": partial(gluon_epoch, lenet, with_transforms),
     "lenet-batchnorm": partial(gluon_epoch, partial(lenet, normalizes=True), with_numpy),
     "lenet-module": module_epoch,
@@ -143,29 +144,12 @@ LOOPS = {
     "mlp-numpy": partial(gluon_epoch, perceptron, with_numpy),
     "mlp-transforms": partial(gluon_epoch, perceptron, with_transforms),
     **{
-        name: partial(gluon_epoch, model.build, partial(in_memory, model.shape))
+        name: partial(gluon_epoch, partial(model.build, Kit()), partial(in_memory, model.x.shape))
         for name, model in SMALL_MODELS.items()
     },
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--pairs", type=int, default=5, help="of processes")
-    parser.add_argument(
-        "--default-threads", action="store_true", help="leave OMP_NUM_THREADS unset"
-    )
-    options = parser.parse_args()
-    print("\n".join(f"{label}: {value}" for label, value in facts()))
-    if options.default_threads:
-        os.environ["BENCH_DEFAULT_THREADS"] = os.environ.pop("OMP_NUM_THREADS")
-    print(f"\n{'One epoch':28}{HEADING}")
-    for name in options.only:
-        result = compare(partial(loop, name), "fastest", options.turns, options.pairs)
-        print(f"{name:28}{result}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def measure(options: Namespace) -> dict[str, Any]:
+    print("One epoch")
+    return beside_stock({name: partial(loop, name) for name in LOOPS}, options, turns=5)

@@ -1,22 +1,20 @@
-"""The conversion figures in docs/performance.md. Run: python benchmarks/migration.py [FOLDER]
+"""What converting costs, and how near a converted model stays to the original."""
 
-FOLDER holds real models and their index.json (default: ../shared/legacy_models, if present).
-"""
-
-import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
-from mxamp import load_model, migrate
+from mxamp import migrate
 
 import mxnet as mx
 import numpy as np
+from timing import chosen
 
 
 def command(*words):
@@ -54,6 +52,7 @@ def export_resnet(folder):
 
 def resnet(folder):
     print("ResNet-50, random weights, 8 images, whole process")
+    export_resnet(folder)
     inputs = [folder / "resnet", "--data", folder / "images.npy"]
     for target in ("gpu", "cpu"):
         report, seconds, peak = command(
@@ -65,33 +64,6 @@ def resnet(folder):
         )
     _, seconds, peak = command("audit", *inputs)
     print(f"  audit: {seconds:.1f} s, {peak:.0f} MB")
-
-
-def inference(folder):
-    print("ResNet-50 inference (median of 9, ms per call)")
-
-    def files(name):
-        return str(folder / f"{name}-symbol.json"), str(folder / f"{name}-0000.params")
-
-    def plain(name):
-        return mx.gluon.SymbolBlock.imports(files(name)[0], ["data"], files(name)[1])
-
-    models = {
-        "original, SymbolBlock": lambda: plain("resnet"),
-        "cpu target, SymbolBlock": lambda: plain("cpu"),
-        "cpu target, load_model": lambda: load_model(*files("cpu")),
-        "gpu target, load_model": lambda: load_model(*files("gpu")),
-    }
-    for name, load in models.items():
-        net, cells = load(), []
-        for size in (1, 8):
-            batch, times = mx.nd.ones((size, 3, 224, 224)), []
-            for _ in range(10):
-                start = time.perf_counter()
-                net(batch).wait_to_read()
-                times.append(time.perf_counter() - start)
-            cells.append(f"batch {size}: {1000 * statistics.median(times[1:]):.0f}")
-        print(f"  {name:<25} {', '.join(cells)}")
 
 
 def save_chain(prefix, layers, width, culprits=()):
@@ -127,22 +99,12 @@ def search(folder):
         print(f"  {wanted} of {layers}: {min(runs)} to {max(runs)} runs, exact in {exact} of 5")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(__file__).parents[2] / "shared" / "legacy_models"
-    parser.add_argument("models", metavar="FOLDER", nargs="?", type=Path, default=default)
-    source = parser.parse_args().models
+def measure(options: Namespace) -> None:
+    # ResNet-50 is first, since a child's peak memory starts at this process's size.
+    parts = {"resnet": resnet, "chains": chains, "search": search}
+    if options.checkpoints:
+        parts["real"] = partial(real_models, options.checkpoints)
     mx.random.seed(0)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        export_resnet(folder)
-        resnet(folder)  # first: a child's peak memory starts at this process's size
-        inference(folder)
-        if (source / "index.json").exists():
-            real_models(source, folder)
-        chains(folder)
-        search(folder)
-
-
-if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in chosen(options.only, parts):
+            parts[name](Path(folder))

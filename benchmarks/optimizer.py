@@ -1,8 +1,12 @@
 """One optimizer step with its overflow check: by mxamp, by MXNet's own AMP and by PyTorch."""
 
 import json
+import math
 import os
-from typing import NamedTuple, Optional
+import time
+from argparse import Namespace
+from functools import partial
+from typing import Any, NamedTuple, Optional
 
 import mxamp
 
@@ -10,6 +14,7 @@ import mxnet as mx
 import numpy as np
 import torch
 from mxnet.contrib.amp.loss_scaler import LossScaler as StockScaler
+from timing import SPIN_SECONDS, alternate, check_agreement, chosen
 
 SCALE, RATE = 1024.0, 0.01
 # Each optimizer's name and settings in MXNet.
@@ -179,3 +184,67 @@ class Bandwidth:
 
     def step(self) -> None:
         self.values.add_(1)
+
+
+def resnet50(times: int = 1, **settings: str) -> Problem:
+    net = mx.gluon.model_zoo.vision.resnet50_v1()
+    net.initialize()
+    net.infer_shape(mx.nd.zeros((1, 3, 224, 224)))
+    shapes = [p.shape for p in net.collect_params().values() if p.grad_req != "null"]
+    return Problem(shapes * times, **settings)
+
+
+CONTENDERS = {
+    "mxamp": partial(Gluon, kernels="native"),
+    "portable": partial(Gluon, kernels="portable"),
+    "stock": partial(Gluon, kernels=None),
+    "pytorch": Torch,
+    "foreach": partial(Torch, foreach=True),  # where PyTorch has no fused form
+}
+# Each problem, and who steps on it beside mxamp.
+PROBLEMS = {
+    "adagrad": (resnet50, "pytorch portable stock"),
+    "float32": (partial(resnet50, dtype="float32"), "pytorch"),
+    "sgd": (partial(resnet50, optimizer="sgd"), "pytorch stock"),
+    "nag": (partial(resnet50, optimizer="nag"), "pytorch"),
+    "adam": (partial(resnet50, optimizer="adam"), "pytorch stock"),
+    "adamw": (partial(resnet50, optimizer="adamw"), "pytorch"),
+    "rmsprop": (partial(resnet50, optimizer="rmsprop"), "pytorch foreach"),
+    "rmsprop-centered": (partial(resnet50, optimizer="rmsprop-centered"), "pytorch foreach"),
+    "lamb": (partial(resnet50, optimizer="lamb"), "stock"),
+    "tenfold": (partial(resnet50, 10), "pytorch"),
+    "tiny": (partial(Problem, [(64,)] * 2000), "pytorch"),
+    "embedding": (partial(Problem, [(781_250, 128)]), "pytorch"),
+    "sparse": (partial(Problem, [(781_250, 128)], row_share=0.01), "pytorch"),
+}
+STATE_COUNT = {"adam": 2, "adamw": 2, "lamb": 2, "rmsprop-centered": 3}  # the others have one
+
+
+def bytes_that_must_move(problem: Problem) -> float:
+    """Read the gradient twice, read and write the float32 arrays, write the float16 weight."""
+    wide_arrays = 1 + STATE_COUNT.get(problem.optimizer, 1)
+    per_value = 8 * wide_arrays + (2 + 2 + 2 if problem.dtype == "float16" else 4 + 4)
+    if problem.optimizer == "lamb":  # reads everything once more, for its norms
+        per_value += 4 * wide_arrays + 2
+    return sum(map(math.prod, problem.shapes)) * (problem.row_share or 1) * per_value
+
+
+def measure_problem(name: str, repeats: int) -> dict[str, float]:
+    problem, peers = PROBLEMS[name][0](), PROBLEMS[name][1].split()
+    steppers = {each: CONTENDERS[each](problem) for each in ["mxamp", *peers]}
+    timed = {**steppers, "limit": Bandwidth()}
+    steps = {each: stepper.step for each, stepper in timed.items()}
+    times = alternate(steps, repeats, lambda x: (timed[x].prepare(), time.sleep(SPIN_SECONDS)))
+    # Stock LAMB sums each norm's squares one by one in float32, which loses digits.
+    tolerance = 5e-2 if problem.optimizer == "lamb" else 1e-3
+    check_agreement({each: stepper.change() for each, stepper in steppers.items()}, tolerance)
+    times["limit"] *= bytes_that_must_move(problem) / Bandwidth.BYTES
+    temporaries = steppers["mxamp"].temporary_mb()
+    cells = ", ".join(f"{each} {ms:.1f}" for each, ms in times.items())
+    print(f"{name:18}{cells}; mxamp allocates {temporaries:.2f} MB")
+    return times
+
+
+def measure(options: Namespace) -> dict[str, Any]:
+    print("Milliseconds a step; ResNet-50's tensors, float16 and Adagrad unless the name says")
+    return {x: measure_problem(x, options.repeats or 15) for x in chosen(options.only, PROBLEMS)}
