@@ -65,9 +65,7 @@ class Kit:
         return others.get(kind, nn.BatchNorm)(scale=True, in_channels=width)
 
     def global_pool(self, rank: int) -> Layer:
-        if rank == 3:  # stock MXNet fails on the gradient of a flattened GlobalAvgPool3D
-            return Lambda(lambda x: x.mean(axis=(2, 3, 4)))
-        return self.chain(nn.GlobalAvgPool2D(), nn.Flatten())
+        return self.chain(getattr(nn, f"GlobalAvgPool{rank}D")(), nn.Flatten())
 
     def lstm(self, ins: int, outs: int, dropout: float = 0) -> Layer:
         return gluon.rnn.LSTM(outs, 2, dropout=dropout, input_size=ins)

@@ -95,7 +95,7 @@ def gluon_epoch(
     def epoch() -> None:
         for count, (x, y) in enumerate(batches, 1):
             with autograd.record():
-                scores = net(x)
+                scores = net(x.as_in_context(mx.cpu()))
                 loss = loss_of(scores, y)
             loss.backward()
             if count % passes == 0:

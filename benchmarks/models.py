@@ -148,8 +148,9 @@ def segmenter(k: Kit) -> Layer:
 
 
 def video(k: Kit) -> Layer:
+    """It has no BatchNorm, whose backward pass fails in stock MXNet after such a convolution."""
     plan = ((3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2))
-    layers = (conv_norm(k, i, o, norm="batch3", stride=s, rank=3) for i, o, s in plan)
+    layers = (k.chain(k.conv(i, o, 3, s, rank=3, bias=True), k.relu()) for i, o, s in plan)
     return k.chain(*layers, classifier(k, 128, rank=3))
 
 

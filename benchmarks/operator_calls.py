@@ -56,7 +56,7 @@ def regions(s: Shape) -> list[Any]:
 
 FRACTIONS = 0.1, 0.9
 add("abs negative square exp expm1 sin cos tan arctan sinh cosh tanh arcsinh erf degrees radians")
-add("relu sigmoid softsign hard_sigmoid _copy _contrib_div_sqrt_dim Flatten Dropout make_loss")
+add("sign relu sigmoid softsign hard_sigmoid _copy _contrib_div_sqrt_dim Flatten Dropout make_loss")
 add("sqrt rsqrt cbrt rcbrt reciprocal log log2 log10 log1p", values=FRACTIONS)
 add("arcsin arccos arctanh erfinv gamma gammaln", values=FRACTIONS)
 add("arccosh", values=(1.5, 3))
@@ -83,7 +83,7 @@ for variant, axis in (("channels", 1), ("last", -1)):
     add("LayerNorm", lambda s, axis=axis: [s, (s[axis],), (s[axis],)], variant, axis=axis)
 add("sum mean", variant="all")
 add("moments", axes=(2, 3))
-add("cumsum sort", axis=-1)
+add("cumsum sort", axis=3)
 add("topk", k=4, ret_typ="value")
 add("L2Normalization SoftmaxActivation", mode="channel")
 add("InstanceNorm", normed)
@@ -101,7 +101,7 @@ add("expand_dims", axis=1)
 add("squeeze")
 add("transpose", axes=(0, 2, 3, 1))
 add("SwapAxis", dim1=1, dim2=2)
-add("reverse", axis=-1)
+add("reverse", axis=3)
 add("slice", begin=(0, 0, 1, 1), end=(None, None, -1, -1))
 add("slice_axis", axis=1, begin=4, end=None)
 add("slice_like", lambda s: [s, np.zeros((*s[:3], 4))])
@@ -132,6 +132,12 @@ add("_contrib_AdaptiveAvgPooling2D", output_size=6)
 add("BilinearSampler", lambda s: [s, (s[0], 2, *s[2:])], values=(-1, 1))
 add("ROIPooling _contrib_ROIAlign", regions, pooled_size=(7, 7), spatial_scale=1)
 add("im2col", kernel=(2, 2), stride=(2, 2))
+add("Crop", h_w=(6, 6), center_crop=True)
+add("GridGenerator", lambda s: [(s[0] * s[1] // 2, 2, *s[2:])], transform_type="warp")
+AFFINE = {"transform_type": "affine", "sampler_type": "bilinear", "target_shape": (32, 32)}
+add("SpatialTransformer", lambda s: [s, (s[0], 6)], **AFFINE)
+add("Correlation", two, max_displacement=1, pad_size=1)
+add("_linalg_extractdiag _linalg_extracttrian _linalg_sumlogdiag", values=FRACTIONS)
 
 
 def product(ops: str, operands: Operands, variant: str = "", **attrs: Any) -> None:
@@ -141,9 +147,15 @@ def product(ops: str, operands: Operands, variant: str = "", **attrs: Any) -> No
 product("FullyConnected", lambda s: [rows(s), (256, rows(s)[1]), (256,)], num_hidden=256)
 product("dot", lambda s: [rows(s), (rows(s)[1], 256)])
 product("batch_dot _linalg_gemm2", lambda s: [(s[0] * s[1], *s[2:])] * 2)
+product("_linalg_gemm", lambda s: [s] * 3)
+product("_linalg_trmm", two)
+product("_linalg_syrk _linalg_det _linalg_slogdet _linalg_inverse", lambda s: [s])
 WINDOW = {"kernel": (3, 3), "pad": (1, 1), "num_filter": 32, "no_bias": True}
 product("Convolution", lambda s: [s, (32, s[1], 3, 3)], **WINDOW)
 product("Convolution", lambda s: [s, (32, s[1] // 16, 3, 3)], "grouped", num_group=16, **WINDOW)
+product(
+    "_contrib_DeformableConvolution", lambda s: [s, (s[0], 18, *s[2:]), (32, s[1], 3, 3)], **WINDOW
+)
 product("Deconvolution", lambda s: [s, (s[1], 32, 3, 3)], stride=(2, 2), **WINDOW)
 for mode, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1)):
 

@@ -71,7 +71,7 @@ def not_swept() -> list[str]:
     stems = {name.removeprefix("_backward") for name in names if name.startswith("_backward_")}
     found = {canonical_name(name) for stem in stems for name in (stem, stem[1:])}
     missing = found - {None, *(canonical_name(call.op) for call in CALLS.values())}
-    return sorted(name for name in missing if not name.startswith(("_np", "_mxamp")))
+    return sorted(name for name in missing if not name.startswith(("_np", "_mxamp", "_backward")))
 
 
 def measure(options: Namespace) -> dict[str, Any]:

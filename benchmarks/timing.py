@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
@@ -114,8 +114,7 @@ def _take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, Figur
             worker = context.Process(target=_serve, args=(theirs, contender))
             worker.start()
             theirs.close()
-            stack.callback(worker.join)
-            stack.callback(worker.kill)
+            stack.callback(_stop, worker, pipes[name])
         for name in pipes:  # nothing is timed until all have done their imports
             answer(name)
         firsts = {name: turn(name) for name in pipes}
@@ -133,7 +132,16 @@ def _take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, Figur
     }
 
 
+def _stop(worker: Any, pipe: Any) -> None:
+    """It is asked first, so that it ends a DataLoader's workers."""
+    with suppress(OSError):
+        pipe.send(False)
+    worker.join(10)
+    worker.kill()
+
+
 def _serve(pipe: Any, contender: Contender) -> None:
+    multiprocessing.set_start_method("fork", force=True)  # as in a script
     if contender.pass_off:
         already = os.environ.get("MXAMP_PASSES_OFF")
         os.environ["MXAMP_PASSES_OFF"] = ",".join(filter(None, [already, contender.pass_off]))
@@ -145,7 +153,8 @@ def _serve(pipe: Any, contender: Contender) -> None:
             stack.callback(silence.enter_context, redirect_stderr(io.StringIO()))  # its summary
         imports = _megabytes("VmRSS")
         pipe.send(None)
-        pipe.recv()
+        if not pipe.recv():
+            return
         step, start = contender.make_step(), time.perf_counter()
         result = step()
         first = {"first_s": time.perf_counter() - start}

@@ -44,7 +44,7 @@ class Kit:
             return nn.GroupNorm(8, width)
         if kind == "instance":
             return nn.InstanceNorm2d(width, affine=True)
-        kinds = {"batch": nn.BatchNorm2d, "batch3": nn.BatchNorm3d, "layer": nn.LayerNorm}
+        kinds = {"batch": nn.BatchNorm2d, "layer": nn.LayerNorm}
         return kinds[kind](width)
 
     def global_pool(self, rank: int) -> Layer:
