@@ -6,9 +6,12 @@ import os
 import platform
 import sys
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 
+from mxamp._mxnet.threads import every_core
+from mxamp._util.command_line import runs_fastest
 from mxamp._util.runtime import runtime
 
 import numpy
@@ -26,7 +29,9 @@ _server = runtime.process_state(_Server)
 
 def import_mxnet() -> ModuleType:
     try:
-        return _checked_import()
+        takes_cores = _is_the_command() and runs_fastest(sys.argv[1:])
+        with every_core() if takes_cores else nullcontext():
+            return _checked_import()
     except ImportError as error:
         # The package is imported before the command's own handler of errors exists.
         if not _is_the_command():

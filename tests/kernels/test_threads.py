@@ -1,6 +1,8 @@
 import os
 
+from mxamp._mxnet.runtime import default_threads
 from mxamp._util import cpu
+from mxamp._util.command_line import runs_fastest
 from mxamp.kernels import native
 from mxamp.tools.info import thread_advice
 
@@ -81,3 +83,51 @@ def test_the_native_kernels_take_the_cores_unless_told_otherwise(chosen, monkeyp
     assert result.returncode == 0, result.stderr
     cores, started = map(int, result.stdout.split())
     assert started == (0 if chosen else cores - 1)
+
+
+MXNETS_TEAM = """
+import os, signal, mxnet as mx
+def convolve():
+    arrays = mx.nd.ones((64, 16, 64, 64)), mx.nd.ones((16, 16, 1, 1)), mx.nd.ones(16)
+    mx.nd.Convolution(*arrays, kernel=(1, 1), num_filter=16).wait_to_read()
+convolve()
+print(len(os.listdir("/proc/self/task")), "MXNET_OMP_MAX_THREADS" in os.environ, flush=True)
+if os.fork() == 0:  # as a DataLoader's worker
+    signal.alarm(20)
+    convolve()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.slow
+def test_fastest_gives_mxnet_every_core_unless_told_otherwise(tmp_path, monkeypatch):
+    if cpu.physical_cores() == default_threads():
+        pytest.skip("MXNet takes every core here anyway")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (script := tmp_path / "team.py").write_text(MXNETS_TEAM)
+
+    def threads(dtype, **env):
+        done = run_python("-m", "mxamp", "run", "--amp", dtype, script, env=env)
+        assert done.returncode == 0, done.stderr
+        count, is_inherited = done.stdout.split()
+        assert is_inherited == str("MXNET_OMP_MAX_THREADS" in env)
+        return int(count)
+
+    usual = threads("bfloat16")
+    assert threads("fastest") - usual == cpu.physical_cores() - default_threads()
+    assert threads("fastest", MXNET_OMP_MAX_THREADS=str(default_threads())) == usual
+    assert threads("fastest", HOROVOD_RANK="0") == usual
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("run --exclude a --verify --amp fastest train.py", True),
+        ("run --amp=fastest -m train", True),
+        ("run --amp float16 train.py --amp fastest", False),
+        ("check --amp fastest", False),
+    ],
+)
+def test_only_mxamps_own_option_counts(line, expected):
+    assert runs_fastest(line.split()) is expected
