@@ -14,6 +14,7 @@ from typing import Callable, NoReturn
 
 import mxamp
 from mxamp._mxnet import mx
+from mxamp._util.command_line import split_after_script
 from mxamp._util.messages import mxnet_cause, printable
 from mxamp._version import VERSION
 from mxamp.checkpoint.model import checked_reading
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     for_script: list[str] = []
     if words[:1] == ["run"]:
-        words, for_script = _split_after_script(words)
+        words, for_script = split_after_script(words)
     try:
         arguments = _parser().parse_args(words)
         if arguments.command is not _prepare_run:
@@ -58,15 +59,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("interrupted", _INTERRUPTED)
     with switch:  # the script's exit status and exceptions are its own
         return run_script(arguments.script, for_script, mxamp, arguments.is_module)
-
-
-def _split_after_script(words: list[str]) -> tuple[list[str], list[str]]:
-    """Whatever follows a script is the script's, even "--" and "-h", so argparse never sees it."""
-    end = 1
-    while end < len(words) and words[end].startswith("-") and words[end] != "--":
-        end += 2 if words[end] in ("--amp", "--exclude", "--report") else 1
-    end += 2 if words[end : end + 1] == ["--"] else 1
-    return words[:end], words[end:]
 
 
 def _fail(message: str, status: int = _BAD_INPUT) -> int:
@@ -129,6 +121,11 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="LAYER",
         help="keep a layer in float32; takes * patterns; repeat, or separate names with commas",
+    )
+    run.add_argument(
+        "--verify",
+        action="store_true",
+        help="at the end, run the first steps again beside stock float32, and compare",
     )
     run.add_argument("--report", metavar="FILE.html", help="record the run, and write one page")
     run.add_argument(
@@ -276,15 +273,16 @@ def _print(text: str) -> None:
 
 def _prepare_run(arguments: argparse.Namespace) -> ExitStack:
     check_script(arguments.script, arguments.is_module)
-    if arguments.exclude and not arguments.amp:
-        raise ValueError("--exclude needs --amp")
+    for option in ("exclude", "verify"):
+        if getattr(arguments, option) and not arguments.amp:
+            raise ValueError(f"--{option} needs --amp")
     if arguments.report is not None:
         check_outputs(
             [Path(arguments.report)], [] if arguments.is_module else [Path(arguments.script)]
         )
     exclude = [name.strip() for names in arguments.exclude for name in names.split(",")]
     switch = ExitStack()
-    switch.enter_context(switched_on(arguments.amp, exclude, arguments.report))
+    switch.enter_context(switched_on(arguments.amp, exclude, arguments.report, arguments.verify))
     return switch
 
 

@@ -150,19 +150,17 @@ def _cure(subject: Subject, low: Recorder, wide: Recorder, event: Event | None) 
     suspects = list(dict.fromkeys([*filter(overflows, low.low_layers), *first]))
     for names in (suspects, list(dict.fromkeys([*suspects, *low.low_layers]))):
         if cures(names):
-            needed = _needed(cures, [], names)
-            return [name for name in dict.fromkeys([*low.low_layers, *names]) if name in needed]
+            fewest = needed(cures, [], names)
+            return [name for name in dict.fromkeys([*low.low_layers, *names]) if name in fewest]
     return list(_EVERYTHING)
 
 
-def _needed(
-    cures: Callable[[Sequence[str]], bool], given: list[str], names: list[str]
-) -> list[str]:
+def needed(cures: Callable[[Sequence[str]], bool], given: list[str], names: list[str]) -> list[str]:
     """A part of `names`, none of it spare, that cures with `given`. The whole is known to."""
     if cures(given):
         return []
     if len(names) == 1:
         return names
     front, back = names[: len(names) // 2], names[len(names) // 2 :]
-    from_back = _needed(cures, given + front, back)
-    return _needed(cures, given + from_back, front) + from_back
+    from_back = needed(cures, given + front, back)
+    return needed(cures, given + from_back, front) + from_back

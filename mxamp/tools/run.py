@@ -24,6 +24,8 @@ from mxamp.kernels import cpu_choice
 from mxamp.tools import old_numpy
 from mxamp.tools.monitor import Monitor
 from mxamp.tools.skip_advice import SkipAdvice
+from mxamp.tools.verifying.capture import Capture
+from mxamp.tools.verifying.summary import verdicts
 from mxamp.training import advice
 from mxamp.training.step import late
 from mxamp.training.step.outcome import StepResult, skip_cause
@@ -85,7 +87,7 @@ def check_script(script: str, is_module: bool) -> None:
 
 @contextmanager
 def switched_on(
-    dtype: ScopeDtype | None, exclude: Sequence[str], report: str | None
+    dtype: ScopeDtype | None, exclude: Sequence[str], report: str | None, verify: bool = False
 ) -> Iterator[None]:
     """The options of `mxamp run`. With a dtype, a summary goes to standard error at the end."""
     results: Counter[bool] = Counter()
@@ -104,9 +106,11 @@ def switched_on(
                 f"its batch is finite with these layers in float32: {printable(option)}"
             )
 
-    usage = Usage()
+    usage, capture = Usage(), Capture()
     with ExitStack() as stack:
-        if dtype is not None:  # first, so that it lasts until the report is written
+        if verify:  # it runs last, so that no report counts its calls
+            stack.callback(lambda: _tell(list(verdicts(capture))))
+        if dtype is not None:  # early, so that it lasts until the report is written
             scope.process.observer = usage
             stack.callback(setattr, scope.process, "observer", None)
         if report is not None:
@@ -120,6 +124,8 @@ def switched_on(
             stack.callback(_print_summary, scope_dtype(dtype), results, latest, usage, report)
             stack.callback(advise, SkipAdvice(stack))
             stack.push(_finish_run)
+        if verify:
+            capture.start(stack)
         yield
 
 

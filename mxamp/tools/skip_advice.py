@@ -59,7 +59,7 @@ class SkipAdvice:
     def _keep(self, block: Block, arguments: Sequence[object]) -> None:
         if self._steps_to_watch and len(self._calls) < _CALLS_KEPT and is_for_training():
             with unrecorded():  # copies, since a data iterator may use its arrays again
-                self._calls.append(_Call(block, _copied(arguments)))
+                self._calls.append(_Call(block, copied(arguments)))
 
     def _observe(self, result: StepResult) -> None:
         if result.applied:
@@ -69,18 +69,18 @@ class SkipAdvice:
         self._calls = []
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
+        return type(value)(map(copied, value))
     return value.copy() if isinstance(value, mx.nd.NDArray) else value
 
 
 def _outputs(block: Block, arguments: Sequence[object]) -> list[NDArray]:
-    return _arrays_in(block(*_copied(arguments)))
+    return arrays_in(block(*copied(arguments)))
 
 
-def _arrays_in(value: object) -> list[NDArray]:
+def arrays_in(value: object) -> list[NDArray]:
     if isinstance(value, (list, tuple, dict)):
         items = value.values() if isinstance(value, dict) else value
-        return [array for each in items for array in _arrays_in(each)]
+        return [array for each in items for array in arrays_in(each)]
     return [value] if isinstance(value, mx.nd.NDArray) else []
