@@ -7,7 +7,7 @@ import runpy
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -109,7 +109,7 @@ def switched_on(
     usage, capture = Usage(), Capture()
     with ExitStack() as stack:
         if verify:  # it runs last, so that no report counts its calls
-            stack.callback(lambda: _tell(list(verdicts(capture))))
+            stack.callback(_tell, verdicts(capture))
         if dtype is not None:  # early, so that it lasts until the report is written
             scope.process.observer = usage
             stack.callback(setattr, scope.process, "observer", None)
@@ -163,10 +163,11 @@ def _work_done(usage: Usage) -> Iterator[str]:
         yield str(apart)
 
 
-def _tell(lines: Sequence[str]) -> None:
-    # A full or closed stream must not replace the script's exit status.
-    with suppress(OSError, ValueError):
-        print("\n".join(f"mxamp: {line}" for line in lines), file=sys.stderr)
+def _tell(lines: Iterable[str]) -> None:
+    for line in lines:
+        # A full or closed stream must not replace the script's exit status.
+        with suppress(OSError, ValueError):
+            print(f"mxamp: {line}", file=sys.stderr)
 
 
 def _backend(dtype: str) -> str:

@@ -35,6 +35,11 @@ def with_offset():
     return chain(nn.Dense(16, "tanh"), hot, shift, nn.Dense(4)), (8, 16)
 
 
+def chaotic():
+    layers = ((nn.Dense(32), nn.BatchNorm(), nn.Activation("relu")) for _ in range(24))
+    return chain(*(x for each in layers for x in each), nn.Dense(4)), (8, 16)
+
+
 def recurrent():
     return chain(gluon.rnn.LSTM(32, 2, dropout=0.5, input_size=8), nn.Dense(4)), (8, 6, 8)
 
@@ -116,6 +121,13 @@ def test_the_suggested_exclusion_cures(form, capsys):
 def test_masks_that_cannot_be_the_same_raise_no_alarm(build, form, dtype, own_bfloat16, capsys):
     text = verified(capsys, lambda: train(build, form), dtype)
     assert "agrees with" in text, text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["hybridized", "module"])
+def test_a_network_that_magnifies_any_noise_is_not_blamed_on_precision(form, capsys):
+    text = verified(capsys, lambda: train(chaotic, form))
+    assert max(errors_in(text)) > 0.5 and "CANNOT BE JUDGED" in text, text
 
 
 @pytest.mark.parametrize("is_hybridized", [False, True])

@@ -25,10 +25,12 @@ from mxamp.verify.distances import relative_l2
 import numpy
 
 # Rounding flips a few ReLUs in each layer, which moves a gradient far more than an output.
-OUTPUT_LIMIT, GRADIENT_LIMIT = 0.1, 0.5
+USUAL_LIMITS = 0.1, 0.5
+# A deep network with random weights magnifies any noise, so its limits follow what this does.
+NOISE, _ROUNDINGS = 2.0**-8, 3
 _SMALL_GRADIENT = 0.01  # of the median layer's; a smaller one may be all rounding noise
 _SAME = 1e-4  # threads may sum in another order
-_MAX_TRIALS = 64
+_SEARCH_SECONDS = 20  # after that, the list of layers is not shortened any further
 _TIMED_CALLS = 5
 
 Arrays = dict[str, numpy.ndarray]
@@ -49,9 +51,11 @@ class Errors(NamedTuple):
     gradient: Error | None
 
     @property
-    def are_small(self) -> bool:
-        is_gradient_near = self.gradient is None or self.gradient.size <= GRADIENT_LIMIT
-        return self.output.size <= OUTPUT_LIMIT and is_gradient_near
+    def sizes(self) -> tuple[float, float]:
+        return self.output.size, self.gradient.size if self.gradient else 0.0
+
+    def are_within(self, limits: Sequence[float]) -> bool:
+        return all(size <= limit for size, limit in zip(self.sizes, limits))
 
 
 class Unverifiable(Exception):
@@ -71,6 +75,9 @@ class Comparison:
             raise Unverifiable("an output is not finite in float32 either")
         if _errors([first], [self._values(call)]).output.size > _SAME:
             raise Unverifiable("two float32 runs from the same seeds differ, so it keeps a state")
+        disturbed = [self._values(call, noise=NOISE) for call in model.calls]
+        responses = numpy.nan_to_num(_errors(self._expected, disturbed).sizes, posinf=0)
+        self.limits = tuple(map(max, USUAL_LIMITS, (_ROUNDINGS * responses).tolist()))
         with self._switched_on():
             self.errors = self._errors_without(())
             one, other = (self._values(call, seed) for seed in (0, 1))
@@ -91,14 +98,14 @@ class Comparison:
             return self._errors_without(sorted(names))
 
         def cures(names: Sequence[str]) -> bool:
-            has_time = trial.cache_info().currsize < _MAX_TRIALS
-            return has_time and trial(frozenset(names)).are_small
+            return trial(frozenset(names)).are_within(self.limits)
 
         with self._switched_on():
             names = next(filter(cures, self._suspects()), None)
             if names is None:
                 return None
-            fewest = needed(cures, [], names)
+            deadline = time.monotonic() + _SEARCH_SECONDS
+            fewest = needed(lambda some: time.monotonic() < deadline and cures(some), [], names)
             fewest = [name for name in names if name in fewest]
             return fewest, trial(frozenset(fewest))
 
@@ -127,8 +134,8 @@ class Comparison:
         with control.excluding(Exclusion(names)):
             return _errors(self._expected, [self._values(call) for call in self._model.calls])
 
-    def _values(self, call: Replay, seed: int = 0) -> Values:
-        with call.prepared(self._drops_out) as run:
+    def _values(self, call: Replay, seed: int = 0, noise: float = 0) -> Values:
+        with call.prepared(self._drops_out, noise) as run:
             for set_seed in (mx.random.seed, numpy.random.seed, random.seed):
                 set_seed(seed)
             outputs, gradients = run()
@@ -142,7 +149,7 @@ class Comparison:
 
     def _least_seconds(self) -> float:
         times = []
-        with self._model.calls[0].prepared(drops_out=True) as run:
+        with self._model.calls[0].prepared(drops_out=True, noise=0) as run:
             for _ in range(_TIMED_CALLS):
                 start = time.perf_counter()
                 run()

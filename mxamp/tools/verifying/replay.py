@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Callable, NamedTuple, Protocol
 
 from mxamp._mxnet import Block, NDArray, mx
-from mxamp._mxnet.arrays import as_nd, assign
-from mxamp._mxnet.dtypes import dtype_of
+from mxamp._mxnet.arrays import as_nd, assign, is_sparse
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.gluon import cached_symbol, gradient_arrays, has_graph, stored_arrays
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import recorded_name
@@ -26,8 +27,13 @@ class Results(NamedTuple):
 
 
 class Replay(Protocol):
-    def prepared(self, drops_out: bool) -> AbstractContextManager[Callable[[], Results]]:
-        """Gives a function that runs the forward and the backward pass."""
+    def prepared(
+        self, drops_out: bool, noise: float
+    ) -> AbstractContextManager[Callable[[], Results]]:
+        """Gives a function that runs the forward and the backward pass.
+
+        `noise` is added to the inputs, as a share of their standard deviation.
+        """
 
 
 class BlockReplay:
@@ -38,15 +44,18 @@ class BlockReplay:
         self._values, self._heads = copied(self._weights), _HeadGradients()
 
     @contextmanager
-    def prepared(self, drops_out: bool) -> Iterator[Callable[[], Results]]:
+    def prepared(self, drops_out: bool, noise: float) -> Iterator[Callable[[], Results]]:
         # A function that runs at exit may still save the trained weights.
         trained = copied(self._weights)
         for gradient in (x for param in self._params for x in gradient_arrays(param)):
             call("zeros_like", gradient, out=gradient)
+        arguments = copied(self._arguments)
+        for array in arrays_in(arguments):
+            _disturb(array, noise)
         try:
             self._load(self._values)
             with quietened(self._block, drops_out):
-                yield self._run
+                yield partial(self._run, arguments)
         finally:
             self._load(trained)
 
@@ -55,8 +64,8 @@ class BlockReplay:
         for weight, value in zip(self._weights, values):
             assign(weight, value)
 
-    def _run(self) -> Results:
-        block, arguments = self._block, copied(self._arguments)
+    def _run(self, arguments: Sequence[object]) -> Results:
+        block, arguments = self._block, copied(arguments)
         with mx.autograd.record():
             outputs = arrays_in(block(*arguments))
         trained = [each for each in self._params if each.grad_req != "null"]
@@ -82,7 +91,7 @@ class ModuleReplay:
         self._heads = _HeadGradients() if has_head_gradients else None
 
     @contextmanager
-    def prepared(self, drops_out: bool) -> Iterator[Callable[[], Results]]:
+    def prepared(self, drops_out: bool, noise: float) -> Iterator[Callable[[], Results]]:
         symbol = self._symbol if drops_out else _without_dropout(self._symbol)
         module = mx.mod.Module(symbol, **self._settings)
         module.bind(*self._shapes)
@@ -90,6 +99,8 @@ class ModuleReplay:
         if states := self._settings["state_names"]:
             module.set_states([self._args[name] for name in states])
         data, labels = ([self._args[x.name] for x in descs or ()] for descs in self._shapes)
+        for array in (data := copied(data)):
+            _disturb(array, noise)
         batch = mx.io.DataBatch(data, labels, provide_data=self._shapes[0])
         group = ModuleParts(module).executor_group
 
@@ -117,6 +128,14 @@ class _HeadGradients:
             values = numpy.random.RandomState(number).standard_normal(shape)
             self._made[key] = mx.nd.array(values, ctx, dtype)
         return [self._made[key] for key in keys]
+
+
+def _disturb(array: NDArray, noise: float) -> None:
+    if noise and dtype_of(array) == FLOAT32 and not is_sparse(array):
+        values = array.asnumpy()
+        if (values != values.round()).any():  # whole numbers may be indices
+            draws = numpy.random.RandomState(0).standard_normal(values.shape)
+            array[:] = values + noise * values.std() * draws
 
 
 def _without_dropout(symbol: Any) -> Any:
