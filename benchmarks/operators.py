@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import mxamp
@@ -56,7 +55,8 @@ def measure_call(call: Call, shape: Shape, options: Namespace) -> dict[str, floa
         else:
             inputs.append(mx.nd.random.uniform(*call.values, operand))
             inputs[-1].attach_grad()
-    stock, moved = timed_call(call, inputs, nullcontext)
+    # Both open a scope in each step, which a script under the switch does not pay for.
+    stock, moved = timed_call(call, inputs, lambda: mxamp.autocast(enabled=False))
     own, _ = timed_call(call, inputs, lambda: mxamp.autocast(options.dtype))
     source, target = mx.nd.ones(moved // 2), mx.nd.ones(moved // 2)
     copy = {"copy": lambda: source.copyto(target).wait_to_read()}

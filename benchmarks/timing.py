@@ -158,7 +158,6 @@ def _serve(pipe: Any, contender: Contender) -> None:
         step, start = contender.make_step(), time.perf_counter()
         result = step()
         first = {"first_s": time.perf_counter() - start}
-        step()
         pipe.send(first | ({"result": result} if isinstance(result, float) else {}))
         while pipe.recv():
             times = [seconds_of(step)]
