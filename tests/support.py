@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import mxamp
+from mxamp._mxnet.modern.names import IS_NUMPY_2
 from mxamp.kernels import cpu_choice
 
 import mxnet as mx
@@ -20,6 +21,9 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 LOW = ["float16", "bfloat16"]
 _MISSING = cpu_choice()[0].operators.missing_products
 needs_operators = pytest.mark.skipif(bool(_MISSING), reason=str(_MISSING))
+needs_plain_mxnet = pytest.mark.skipif(
+    IS_NUMPY_2 or sys.version_info >= (3, 12), reason="MXNet does not import here without mxamp"
+)
 
 
 def mx_dtype(name):

@@ -6,7 +6,7 @@ import subprocess
 from mxamp.kernels import cpu_choice
 
 import pytest
-from support import ROOT, needs_operators, run_python
+from support import ROOT, needs_operators, needs_plain_mxnet, run_python
 
 TRAIN = """
 import mxamp, mxnet as mx
@@ -64,6 +64,7 @@ def test_a_git_install_without_a_compiler_uses_the_portable_kernels(source, tmp_
 
 
 @pytest.mark.slow
+@needs_plain_mxnet
 def test_importing_changes_nothing_in_mxnet():
     script = """
 import numpy, sys
@@ -89,10 +90,10 @@ assert state() == before and "mxnet.contrib.amp" not in sys.modules
     ("package", "content", "advice"),
     [
         ("mxnet", "__version__ = '2.0.0'", "needs MXNet 1.9.x but found MXNet 2.0.0"),
-        ("mxnet", "raise ModuleNotFoundError(name='mxnet')", "not installed. Run: pip install"),
+        ("mxnet", "raise ModuleNotFoundError(name='mxnet')", "pip install --no-deps mxnet==1.9.1"),
         ("mxnet", "import ctypes; ctypes.CDLL('libcudnn.so.0')", "This is a CUDA build"),
         ("mxnet", "import ctypes; ctypes.CDLL('libarmpl_x.so')", "Arm Performance Libraries"),
-        ("numpy", "__version__ = '2.1.0'", "pip install 'numpy<2'"),
+        ("requests", "raise ModuleNotFoundError(name='requests')", "Run: pip install requests"),
     ],
 )
 def test_an_unusable_mxnet_gets_advice(package, content, advice, tmp_path):

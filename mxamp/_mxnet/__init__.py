@@ -4,7 +4,7 @@ from typing import Any
 
 from mxamp._mxnet.loader import import_mxnet
 
-mx: Any = import_mxnet()  # first, since it knows what to say about an unusable numpy
+mx: Any = import_mxnet()  # first, since the modules below import MXNet
 
 from mxamp._mxnet.protocols import (  # noqa: E402
     Block,

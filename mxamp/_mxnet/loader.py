@@ -10,13 +10,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 
+from mxamp._mxnet import modern
 from mxamp._mxnet.threads import every_core
 from mxamp._util.command_line import runs_fastest
 from mxamp._util.runtime import runtime
 
-import numpy
-
-_INSTALL = "pip install 'mxnet>=1.9,<2' (or a CUDA build, such as mxnet-cu117)"
+# MXNet's own requirements would replace numpy 2, and from Python 3.13 on build numpy 1 from source.
+_INSTALL = "pip install --no-deps mxnet==1.9.1 (or a CUDA build, such as mxnet-cu117)"
 
 
 @dataclass
@@ -51,19 +51,15 @@ def _is_the_command() -> bool:
 
 
 def _checked_import() -> ModuleType:
-    if int(numpy.__version__.split(".")[0]) >= 2:
-        raise ImportError(
-            f"MXNet 1.9 does not work with numpy {numpy.__version__}. Run: pip install 'numpy<2'"
-        )
-    # numpy 1.24 dropped this alias. mx.np reads it at call time too, so it has to stay.
-    vars(numpy).setdefault("bool", bool)
     try:
-        mxnet = _import_without_serving()
+        with modern.removed_names():
+            mxnet = _import_without_serving()
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise ImportError(_advice(error)) from error
     version = getattr(mxnet, "__version__", "of unknown version")
     if not version.startswith("1.9."):
         raise ImportError(f"mxamp needs MXNet 1.9.x but found MXNet {version}. Run: {_INSTALL}")
+    modern.adapt(mxnet)
     return mxnet
 
 
@@ -91,8 +87,8 @@ def _import_without_serving() -> ModuleType:
 def _advice(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name == "mxnet":
         return f"MXNet is not installed. Run: {_INSTALL}"
-    if isinstance(error, ModuleNotFoundError) and error.name == "distutils":
-        return "MXNet needs distutils, which Python 3.12 dropped. Run: pip install setuptools"
+    if isinstance(error, ModuleNotFoundError) and error.name == "requests":
+        return "MXNet needs the package requests. Run: pip install requests"
     text = str(error)
     if any(name in text for name in ("libarmpl", "libamath", "libastring")):
         remedy = (

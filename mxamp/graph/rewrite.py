@@ -46,7 +46,7 @@ def with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
 
     def declare(_: Entry, node: Node) -> None:
         if node.is_variable and node.name in shapes:
-            node.attrs["__shape__"] = str(tuple(shapes[node.name]))
+            node.attrs["__shape__"] = str(tuple(map(int, shapes[node.name])))
 
     return rewritten(graph, declare)
 

@@ -45,15 +45,19 @@ class CudaKernels(PortableKernels):
         return _Adagrad(compiled, rule, tensors) if compiled else super().update(rule, tensors)
 
 
+def compile_kernels() -> dict[str, mx.rtc.CudaKernel]:
+    module = mx.rtc.CudaModule(source(), options=("--std=c++11",))
+    return {
+        dtype: module.get_kernel(f"adagrad_{dtype}", f"{arrays}, {_NUMBERS}")
+        for dtype, arrays in _ARRAYS.items()
+    }
+
+
 @cache
 def verified_kernels(rule: Rule, ctx: Context) -> dict[str, mx.rtc.CudaKernel] | None:
     """The kernel for each dtype, if they compile and agree with the portable path on `ctx`."""
     try:
-        module = mx.rtc.CudaModule(source(), options=("--std=c++11",))
-        compiled = {
-            dtype: module.get_kernel(f"adagrad_{dtype}", f"{arrays}, {_NUMBERS}")
-            for dtype, arrays in _ARRAYS.items()
-        }
+        compiled = compile_kernels()
         if all(_agrees(compiled, rule, dtype, ctx) for dtype in compiled):
             return compiled
         problem = "it disagrees with the portable kernels"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from mxamp._mxnet.modern.names import IS_NUMPY_2, removed_by_numpy_2
+
 import numpy
 
 # numpy 1.24 removed the first eight, and 1.23 the last two.
@@ -13,10 +15,17 @@ _REMOVED = {
     "asscalar": lambda array: array.item(),
     "alen": len,
 }
+_RENAMED_IN_NUMPY_2 = {
+    **dict.fromkeys(("Infinity", "infty"), "inf"),
+    **{"float_": "float64", "complex_": "complex128", "string_": "bytes_", "unicode_": "str_"},
+    **{"cumproduct": "cumprod", "mat": "asmatrix", "row_stack": "vstack"},
+}
 
 
 def restore_aliases() -> None:
-    for name, value in _REMOVED.items():
+    renamed = {old: getattr(numpy, new) for old, new in _RENAMED_IN_NUMPY_2.items()}
+    removed_later = {**renamed, **removed_by_numpy_2()} if IS_NUMPY_2 else {}
+    for name, value in {**_REMOVED, **removed_later}.items():
         vars(numpy).setdefault(name, value)
 
 

@@ -15,6 +15,7 @@ from types import ModuleType
 
 from mxamp._mxnet import ScopeDtype, mx
 from mxamp._mxnet.dtypes import FASTEST, scope_dtype
+from mxamp._mxnet.modern import forking
 from mxamp._mxnet.runtime import gpus
 from mxamp._util.messages import count, printable
 from mxamp.casting import scope
@@ -52,6 +53,7 @@ def run_script(
     A `SystemExit` passes through.
     """
     old_numpy.restore_aliases()
+    forking.make_the_default()
     _stand_in_for_contrib_amp(amp)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 from model_cases import Function, chain, dense
 from mxnet import autograd, gluon, nd
-from support import BFLOAT16, LOW, backward, batch, convnet, rounded, run_python, value, values_of
+from support import (
+    BFLOAT16,
+    LOW,
+    backward,
+    batch,
+    convnet,
+    needs_plain_mxnet,
+    rounded,
+    run_python,
+    value,
+    values_of,
+)
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 X = 1 + 2**-9 + 2**-13
@@ -236,6 +247,7 @@ mx.nd.save(sys.argv[1] + ".out", net(mx.nd.load(sys.argv[1] + ".in")[0]))
     [("init", "native"), ("float16", "portable"), ("bfloat16", "native")],
     indirect=["kernel_set"],
 )
+@needs_plain_mxnet
 def test_an_export_runs_in_plain_mxnet_and_is_cast_when_imported(level, tmp_path):
     net, x, prefix = convnet(), batch(0)[0], str(tmp_path / "model")
     mxamp.init() if level == "init" else mxamp.cast_model(net, level)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from support import backward, batch, convnet, parameter, train_step, trainer_for, value
 
+IS_CUDA_BUILD = mx.runtime.Features().is_enabled("CUDA")
+
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 def test_the_kernels_compile_to_wide_loads(tmp_path):
@@ -19,7 +21,14 @@ def test_the_kernels_compile_to_wide_loads(tmp_path):
     assert "ld.global.v4" in code and "st.global.v4" in code
 
 
-@pytest.mark.skipif(mx.context.num_gpus() > 0, reason="needs an MXNet that cannot compile CUDA")
+@pytest.mark.skipif(not IS_CUDA_BUILD, reason="needs a CUDA build of MXNet: make test-cuda-build")
+def test_mxnet_compiles_the_kernels():
+    assert set(cuda.compile_kernels()) == {"float16", "float32"}
+    with pytest.raises(mx.MXNetError, match="no_such_type"):  # so the compiler did run
+        mx.rtc.CudaModule(cuda.source() + "no_such_type x;")
+
+
+@pytest.mark.skipif(mx.context.num_gpus() > 0, reason="needs an MXNet that cannot run CUDA")
 def test_a_kernel_that_does_not_compile_falls_back_with_a_warning(monkeypatch):
     monkeypatch.delenv("MXAMP_KERNELS", raising=False)
     monkeypatch.setattr("mxamp.optim.updater.kernels_for", lambda ctx: mxamp.kernels.CUDA)

@@ -9,7 +9,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import nd, sym
-from support import batch, relative_error, run_python
+from support import batch, needs_plain_mxnet, relative_error, run_python
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9}
@@ -197,6 +197,7 @@ assert "mxamp" not in sys.modules and "mxamp" not in module.symbol.tojson()
 
 
 @pytest.mark.slow
+@needs_plain_mxnet
 def test_a_checkpoint_resumes_here_and_in_plain_mxnet(tmp_path):
     def wrapped(module):
         return mxamp.init_module(module, LossScaler(4, scale_seq_len=3))

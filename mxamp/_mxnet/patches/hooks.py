@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.modern.attributes import without_numpy_scalars
 from mxamp._mxnet.operators import name_of_handle
 from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement
@@ -90,6 +91,7 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
             return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
         # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
         values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]
+        values = without_numpy_scalars(values)  # the rules read attributes as text
 
         def run(inputs: Sequence[NDArray], out: Any) -> Any:
             return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
