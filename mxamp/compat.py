@@ -71,7 +71,7 @@ class GradScaler:
     def scale(self, var: Any) -> Any:
         """Returns the loss, or each of a list, times the scale; the loss itself when disabled.
 
-        >>> GradScaler(init_loss_scaling=8).scale(mx.nd.ones(1)).asscalar()
+        >>> float(GradScaler(init_loss_scaling=8).scale(mx.nd.ones(1)).asscalar())
         8.0
         """
         if isinstance(var, (list, tuple)):
@@ -91,7 +91,7 @@ class GradScaler:
         >>> with mx.autograd.record():
         ...     scaler.scale(weight.data()).backward()
         >>> scaler.unscale_(trainer)
-        >>> weight.grad().asscalar()
+        >>> float(weight.grad().asscalar())
         1.0
         """
         self._join(optimizer, "unscale_")
@@ -305,7 +305,7 @@ class LossScaler:
 
     As in the scripts that it comes from, the caller divides the gradients by `loss_scale`.
 
-    >>> LossScaler(128).scale_gradient(None, [mx.nd.ones(1)], None)[0].asscalar()
+    >>> float(LossScaler(128).scale_gradient(None, [mx.nd.ones(1)], None)[0].asscalar())
     128.0
     """
 

@@ -23,6 +23,13 @@ def is_in_stock_update(frame):
     return frame is not None
 
 
+def is_in_finalizer(frame):
+    """Python swallows an exception there, so it would stop nothing."""
+    while frame and frame.f_code.co_name != "__del__":
+        frame = frame.f_back
+    return frame is not None
+
+
 def interrupted(function, line):
     """Whether `function` was stopped just before the `line`-th line of mxamp that it ran."""
     count = 0
@@ -32,7 +39,7 @@ def interrupted(function, line):
         nonlocal count
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "call" and is_in_stock_update(frame):
+        if event == "call" and (is_in_stock_update(frame) or is_in_finalizer(frame)):
             return None
         count += event == "line"
         if event == "line" and count == line:

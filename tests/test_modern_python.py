@@ -153,7 +153,7 @@ def test_what_mxnet_takes_from_the_old_numpy_works():
     assert mx.np.msort(x).tolist() == [[2, 1], [3, 4]]
     assert mx.np.in1d(x, mx.np.array([1, 4])).tolist() == [False, True, False, True]
     assert mx.np.trapz(x).tolist() == [2, 3] and mx.np.alltrue(x) and np.prod(x).item() == 24
-    assert mx.np.allclose(x, x).dtype == bool and -math.inf == mx.np.NINF
+    assert mx.np.allclose(x, x) and np.isneginf(mx.np.NINF)
     assert mx.np.pad(x, ((1, 0), (0, 0)), "constant").tolist() == [[0, 0], [3, 1], [2, 4]]
     assert mx.np.resize(x, (ONE, THREE)).tolist() == [[3, 1, 2]]
     assert nd.moveaxis(nd.ones((1, 2, 3)), 0, -1).shape == (2, 3, 1)

@@ -84,7 +84,7 @@ class AdaGrad(FusedOptimizer):
     Example:
         >>> weight, optimizer = mx.nd.ones(1, dtype="float16"), mxamp.AdaGrad(learning_rate=0.25)
         >>> mx.optimizer.get_updater(optimizer)(0, mx.nd.ones(1, dtype="float16"), weight)
-        >>> weight.asscalar()
+        >>> float(weight.asscalar())
         0.75
     """
 

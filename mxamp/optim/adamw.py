@@ -86,7 +86,7 @@ class AdamW(FusedOptimizer):
     Example:
         >>> weight, optimizer = mx.nd.ones(1, dtype="float16"), mxamp.AdamW(0.25, wd=1.0)
         >>> mx.optimizer.get_updater(optimizer)(0, mx.nd.ones(1, dtype="float16"), weight)
-        >>> weight.asscalar()
+        >>> float(weight.asscalar())
         0.5
     """
 

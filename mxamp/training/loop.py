@@ -60,7 +60,7 @@ def scale_loss(loss: Loss, trainer: Trainers) -> Iterator[Loss]:
         >>> trainer = mxamp.init_trainer(mx.gluon.Trainer([weight], "sgd"), mxamp.LossScaler(8))
         >>> with mx.autograd.record(), mxamp.scale_loss(weight.data() * 3, trainer) as scaled:
         ...     scaled.backward()
-        >>> weight.grad().asscalar()
+        >>> float(weight.grad().asscalar())
         24.0
         >>> trainer.step(1).applied
         True
@@ -109,7 +109,7 @@ def unscale(trainer: Trained) -> None:
         >>> with mx.autograd.record(), mxamp.scale_loss(weight.data() * 3, trainer) as scaled:
         ...     scaled.backward()
         >>> mxamp.unscale(trainer)
-        >>> weight.grad().asscalar()
+        >>> float(weight.grad().asscalar())
         3.0
     """
     for stepper in steppers_of(trainer, "unscale", takes_modules=True):

@@ -11,7 +11,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon
-from support import ROOT, run_python
+from support import MXNET_IMPORTS_ALONE, ROOT, run_python
 
 SHARED = ROOT.parent / "shared" / "legacy_models"
 INDEX = json.loads((SHARED / "index.json").read_text()) if SHARED.is_dir() else []
@@ -187,6 +187,8 @@ assert "mxamp" not in sys.modules
 
 def in_plain_mxnet(*jobs):
     """Load each (prefix, data path, run: True, False or "unfused") in a process without mxamp."""
+    if not MXNET_IMPORTS_ALONE:
+        pytest.skip("MXNet does not import here without mxamp")
     done = run_python("-c", _PLAIN, json.dumps([[str(p), str(d), r] for p, d, r in jobs]))
     assert done.returncode == 0, done.stderr
     return [list(np.load(f"{prefix}.npz").values()) for prefix, _, _ in jobs]

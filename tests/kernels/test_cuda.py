@@ -28,10 +28,10 @@ def test_mxnet_compiles_the_kernels():
         mx.rtc.CudaModule(cuda.source() + "no_such_type x;")
 
 
-@pytest.mark.skipif(mx.context.num_gpus() > 0, reason="needs an MXNet that cannot run CUDA")
 def test_a_kernel_that_does_not_compile_falls_back_with_a_warning(monkeypatch):
     monkeypatch.delenv("MXAMP_KERNELS", raising=False)
     monkeypatch.setattr("mxamp.optim.updater.kernels_for", lambda ctx: mxamp.kernels.CUDA)
+    monkeypatch.setattr(cuda, "source", lambda: "no_such_type x;")
     cuda.verified_kernels.cache_clear()
     weight = parameter(1, "float16")
     trainer = trainer_for(weight, "adagrad", {"learning_rate": 0.25}, mxamp.LossScaler(8))

@@ -18,6 +18,7 @@ from support import (
     batch,
     convnet,
     linear_loss,
+    needs_plain_mxnet,
     parameter,
     run_python,
     train_step,
@@ -203,6 +204,7 @@ def test_an_array_is_in_the_file_once(stype, tmp_path):
             assert theirs.stype == stype and np.array_equal(ours.asnumpy(), theirs.asnumpy())
 
 
+@needs_plain_mxnet
 def test_plain_gluon_goes_on_from_the_states(tmp_path):
     """In a process that cannot import mxamp, as if it had taken the first steps itself."""
     for number, case in enumerate(plain_gluon.CASES):

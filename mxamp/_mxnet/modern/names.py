@@ -82,12 +82,11 @@ def give_to(mx: ModuleType) -> None:
     own_numpy = view_of(
         numpy,
         **removed_by_numpy_2(),
-        bool=bool,
         compat=SimpleNamespace(basestring=str),
         core=SimpleNamespace(numeric=vars(numpy.lib)["array_utils"]),
     )
     mx.ndarray.ndarray.np = mx.gluon.contrib.estimator.event_handler.np = own_numpy
-    mx.np.multiarray._np = mx.ndarray.numpy._op._np = mx.symbol.numpy._symbol._np = own_numpy
+    mx.ndarray.numpy._op._np = mx.symbol.numpy._symbol._np = own_numpy
 
     def asarray(*args: Any, **options: Any) -> numpy.ndarray:
         return numpy.asarray(*args, **options).view(_WithToString)
