@@ -44,13 +44,13 @@ class Range:
             with numpy.errstate(over="ignore"):
                 values = numpy.abs(flat[start : start + _BLOCK].astype(numpy.float32, copy=False))
             finite = numpy.isfinite(values)
-            self.non_finite += values.size - numpy.count_nonzero(finite)
+            self.non_finite += values.size - int(numpy.count_nonzero(finite))
             values = values[finite & (values > 0)]
             if values.size:
                 self.smallest = min(self.smallest, float(values.min()))
                 self.largest = max(self.largest, float(values.max()))
-                self.overflowing += numpy.count_nonzero(values >= self.format.overflow)
-                self.flushed += numpy.count_nonzero(values <= self.format.flush)
+                self.overflowing += int(numpy.count_nonzero(values >= self.format.overflow))
+                self.flushed += int(numpy.count_nonzero(values <= self.format.flush))
                 self.exponent_counts += numpy.bincount(
                     values.view(numpy.int32) >> 23, minlength=256
                 )
