@@ -280,7 +280,9 @@ def squeeze(r, op):
 @case("transpose")
 def transpose(r, op):
     shape = r.shape()
-    return [r.normal(*shape)], {"axes": r.maybe(tuple(r.generator.permutation(len(shape))))}
+    return [r.normal(*shape)], {
+        "axes": r.maybe(tuple(r.generator.permutation(len(shape)).tolist()))
+    }
 
 
 @case("SwapAxis")
