@@ -74,7 +74,7 @@ clean:
 	@touch $@
 
 # The native libraries do not depend on Python, so those of .venv serve, under a name without its tag.
-.venv-newest/bin/python: PYTHON = $(NEWEST_PYTHON)
+.venv-newest/bin/python: override PYTHON = $(NEWEST_PYTHON)
 .venv-newest/installed: .venv/dev.installed | .venv-newest/bin/python
 	CC=false CXX=false .venv-newest/bin/pip install --quiet --editable '.[test]'
 	.venv-newest/bin/pip install --quiet $(MXNET)
