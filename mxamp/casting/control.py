@@ -11,7 +11,7 @@ from typing import Any, Callable, TypeVar, cast
 
 from mxamp._mxnet import Block, ScopeDtype, mx
 from mxamp._mxnet.dtypes import FASTEST, FLOAT32, scope_dtype
-from mxamp._mxnet.patches import autograd
+from mxamp._mxnet.patches import autograd, repairs
 from mxamp._mxnet.patches.hooks import Handlers, around, block_being_traced, hook_replacements
 from mxamp._util.heap import keep_freed_pages
 from mxamp._util.runtime import Patch, Replacement, runtime
@@ -46,7 +46,7 @@ def _entry_points() -> list[Replacement]:
 
 # The patch that tells whose code is running wraps whatever it finds, so the others lie beneath it.
 HOOKS = owners.PATCH
-runtime.put_beneath(HOOKS, Patch(_entry_points))
+runtime.put_beneath(HOOKS, repairs.PATCH, Patch(_entry_points))
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 MXNet may ask any backward pass to add to a gradient in place: when the value has many users, by a
 count that the environment sets, or when it is a variable with grad_req='add'. mxamp's operators are
-not told of that request and would overwrite the sum, and amp_cast drops its own term. So each of
+not told of that request and would overwrite the sum, and so do some of MXNet's. So each of
 them reads only values that nothing else reads, and MXNet's copy does the adding for it.
 
 MXNet also merges equal nodes before it runs a graph, which gives a value users that no pass has
@@ -27,7 +27,7 @@ _STATISTICS = (3, 4)  # BatchNorm writes to these inputs, so it must not be give
 
 def can_add(op: str) -> bool:
     """Whether its backward pass honours a request to add to a gradient."""
-    return not (op == "amp_cast" or op.startswith(NATIVE_PREFIX))
+    return not (op in table.CANNOT_ADD or op.startswith(NATIVE_PREFIX))
 
 
 def with_private_inputs(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from operator import itemgetter
 from typing import Callable, NamedTuple
@@ -18,6 +18,7 @@ from mxamp.casting.backends import Backends
 from mxamp.casting.backends.interface import Backend, before_reshape
 from mxamp.casting.decisions import CastGraph, Decision, Place, attention_nodes
 from mxamp.casting.gradient_sums import APART_ATTR, with_private_inputs
+from mxamp.casting.graph_repairs import with_whole_control_flow_gradients
 from mxamp.casting.lowering import (
     Call,
     Kept,
@@ -44,7 +45,7 @@ from mxamp.graph.analyses import (
     user_counts,
 )
 from mxamp.graph.control_flow import subgraph_bindings
-from mxamp.graph.ir import Entry, Graph, Node, typed_variable
+from mxamp.graph.ir import Entry, Graph, Node, integers, typed_variable
 from mxamp.graph.rewrite import rewritten, wide_attrs, wide_dtype, widened
 from mxamp.graph.shapes import Shape, Shapes, infer_shapes
 
@@ -169,6 +170,10 @@ class CastPass:
         self._feeding_layers = before(
             graph, lambda x: x.op not in table.FLATTENING, lambda _: False
         )
+        kernels = (
+            x.attrs["kernel"] for x in graph.nodes if x.op in ("Convolution", "Deconvolution")
+        )
+        self._has_other_ranks_convolved = any(len(integers(each)) != 2 for each in kernels)
         # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
         relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
         self._before_relu = {x for node in relus for x in node.inputs if self._users[x] == 1}
@@ -234,22 +239,17 @@ class CastPass:
             for i, (value, want) in enumerate(zip(inputs, lowering.inputs))
         ]
         new = Node(node.op, node.name, attrs, sources, self._subgraphs(node, inputs))
-        if isinstance(lowering.substitute, Compiled):
-            self._parts[new] = lowering.substitute.part, self._places[node]
-            if lowering.substitute.is_loss:
-                new = self._new_node("make_loss", node.name, {}, [Entry(new)], node).node
-        elif lowering.substitute:
-            new = self._substituted(new, lowering.substitute)
+        results = self._carried_out(node, new, lowering.substitute)
         sparse = any(value.sparse for value in inputs) and node.op not in table.DENSE_FROM_SPARSE
         if node.op == "cast_storage":
             sparse = attrs["stype"] != "default"
         if inputs and not inputs[0].is_rounded:
             owed = inputs[0].type
-            entry = self._as(Value(Entry(new), stored(FLOAT32)), owed, node)
+            entry = self._as(Value(results(0), stored(FLOAT32)), owed, node)
             return [Value(entry, owed if lowering.output.dtype in LOW else rounded(owed.precision))]
         kept = _precision_kept(node, inputs, lowering)
         return [
-            self._result(entry, new, lowering, kept)._replace(
+            self._result(entry, results(entry.output), lowering, kept)._replace(
                 sparse=sparse,
                 is_blocked=lowering.is_blocked,
                 is_channels_last=lowering.is_channels_last,
@@ -307,6 +307,7 @@ class CastPass:
             feeds_normalization=node in self._feeding_normalization,
             feeds_images=node in self._feeding_images,
             feeds_layers=node in self._feeding_layers,
+            has_other_ranks_convolved=self._has_other_ranks_convolved,
             may_need_second_derivative=options.is_inlined and options.training,
             declares_states=options.declares_states,
             is_attention=node in self._attention,
@@ -341,8 +342,8 @@ class CastPass:
     def _output_type(self, old: Entry, lowering: Lowering) -> ValueType:
         return lowering.output_type(old.output)
 
-    def _result(self, old: Entry, node: Node, lowering: Lowering, kept: str) -> Value:
-        entry, dtype = Entry(node, old.output), self._wide_types[self._twins[old]]
+    def _result(self, old: Entry, entry: Entry, lowering: Lowering, kept: str) -> Value:
+        dtype = self._wide_types[self._twins[old]]
         if dtype != FLOAT32:
             return Value(entry, stored(dtype))
         want = self._output_type(old, lowering)
@@ -354,12 +355,25 @@ class CastPass:
             return Value(entry, want, is_rounded=False)
         return Value(self._as(Value(entry, rounded(kept), origin=old), want, old.node), want)
 
-    def _substituted(self, node: Node, substitute: Substitute) -> Node:
+    def _carried_out(
+        self, old: Node, node: Node, substitute: Substitute | None
+    ) -> Callable[[int], Entry]:
+        """What stands for each output of `node`, by its number."""
+
         def apply(op: str, *inputs: Entry, **attrs: object) -> Entry:
             return self._new_node(op, node.name, attrs, inputs, node)
 
-        last = substitute(apply, node.inputs, node.attrs).node
-        return replace(last, name=node.name)
+        if isinstance(substitute, Compiled):
+            self._parts[node] = substitute.part, self._places[old]
+            return partial(
+                Entry, apply("make_loss", Entry(node)).node if substitute.is_loss else node
+            )
+        if substitute is None:
+            return partial(Entry, node)
+        result = substitute(apply, node.inputs, node.attrs)
+        if isinstance(result, list):
+            return result.__getitem__
+        return partial(Entry, replace(result.node, name=node.name))
 
     def _cast(self, node: Node, inputs: list[Value]) -> list[Value] | None:
         """The user's own cast between float32 and a low type is honoured, by our operators."""
@@ -456,7 +470,10 @@ class CastPass:
                 frozen=self._options.frozen,
                 training=self._options.training,
             )
-            cast = CastPass(without_storage_casts(result[number]), options).result().graph
+            inner = without_storage_casts(result[number])
+            if options.training:
+                inner = with_whole_control_flow_gradients(inner, options.dtypes)
+            cast = CastPass(inner, options).result().graph
             result[number] = with_private_inputs(cast, names, ()) if options.training else cast
         return result
 

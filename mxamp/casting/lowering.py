@@ -74,6 +74,7 @@ class Call(NamedTuple):
     feeds_normalization: bool = False  # or only by a softmax or a LayerNorm
     feeds_images: bool = False  # it reaches an operator that can take its channels last
     feeds_layers: bool = False  # something reads it before it is flattened or leaves the graph
+    has_other_ranks_convolved: bool = False  # its graph has a 1-D or 3-D convolution
     may_need_second_derivative: bool = False
     declares_states: bool = False  # its auxiliary states must still be known as such
     is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy

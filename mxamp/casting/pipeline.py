@@ -9,6 +9,10 @@ from mxamp.casting import loss_layers
 from mxamp.casting.decisions import CastGraph
 from mxamp.casting.gradient_sums import with_a_copy_for_each_user, with_private_inputs
 from mxamp.casting.graph_pass import CastPass, Options, without_storage_casts
+from mxamp.casting.graph_repairs import (
+    with_dropout_between_layers,
+    with_whole_control_flow_gradients,
+)
 from mxamp.casting.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.casting.rules.unrolled import with_cells_rolled_up
 from mxamp.compiler.attention import with_attention_joined
@@ -24,10 +28,21 @@ def cast_graph(graph: Graph, options: Options) -> Graph:
 
 
 def plan_graph(graph: Graph, options: Options) -> CastGraph:
-    cast = lowered(_roll_up_cells(without_storage_casts(graph), options), options)
+    graph = without_storage_casts(graph)
+    for run in (_repair, _roll_up_cells):
+        graph = run(graph, options)
+    cast = lowered(graph, options)
     for run in (_keep_gpu_roundings, _scale_losses, _separate_gradients):
         cast.graph = run(cast.graph, options)
     return cast
+
+
+def _repair(graph: Graph, options: Options) -> Graph:
+    if not (options.training and options.shapes):
+        return graph
+    if options.train_mode is None and options.backends.float16.runs_on_cpu and not options.groups:
+        graph = with_dropout_between_layers(graph)
+    return with_whole_control_flow_gradients(graph, options.dtypes)
 
 
 def _roll_up_cells(graph: Graph, options: Options) -> Graph:

@@ -61,6 +61,7 @@ class _ProcessState:
     is_automatic: bool = False
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
+    has_attached_gradients: bool = False  # to an array that is no Parameter's
     has_low_results: bool = False  # until then, no call need look for one; see low_results.py
     observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 

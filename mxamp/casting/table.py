@@ -86,6 +86,14 @@ TWICE_DIFFERENTIABLE = names("""
 # These have no backward operator: the gradient of their result is also that of their inputs.
 HANDS_GRADIENT_ON = names("elemwise_add _contrib_round_ste _contrib_sign_ste")
 
+# The backward passes of these overwrite or spoil a gradient that they are asked to add to.
+CANNOT_ADD = names("""
+    amp_cast clip mean _npi_mean moments _npi_var _npi_std _np_cumsum reverse _npi_flip Crop
+    SpatialTransformer _contrib_DeformableConvolution _contrib_ModulatedDeformableConvolution
+    SoftmaxOutput SVMOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput
+    _linalg_gemm _linalg_gemm2 _linalg_trmm _linalg_trsm _linalg_inverse
+""")
+
 # Their result is dense, whatever their inputs are.
 DENSE_FROM_SPARSE = names("dot Embedding _contrib_SparseEmbedding FullyConnected take")
 

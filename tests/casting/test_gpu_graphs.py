@@ -6,6 +6,7 @@ import mxamp
 from mxamp._mxnet.operators import canonical_name
 from mxamp.casting.backends import Backends, backends_for, cpu_backends
 from mxamp.casting.backends.gpu import Gpu
+from mxamp.casting.gradient_sums import APART_ATTR
 from mxamp.casting.graph_pass import Options
 from mxamp.casting.hooks import imperative
 from mxamp.casting.hooks.executors import placed_backends
@@ -208,7 +209,7 @@ def checked_products(graph):
         if node.op in PRODUCTS or "interleaved" in node.op:
             products += 1
             assert input_types == {"float16"}
-        elif node.op == "Cast":
+        elif node.op == "Cast" and "copy" not in node.attrs.get(APART_ATTR, ""):
             (source,) = node.inputs
             casts.append((source, node.attrs["dtype"]))
             assert types[source] != node.attrs["dtype"]

@@ -261,8 +261,8 @@ def test_a_gradient_penalty_passes_through_dense_layers_that_would_gain(is_compu
     with autograd.record(), operators_run() as ran:
         net(x.detach())
     assert "_mxamp_dense" in ran
-    mxamp.deinit()
-    assert relative_error(found, gradient()) < 1e-6
+    with mxamp.autocast(enabled=False):
+        assert relative_error(found, gradient()) < 1e-6
 
 
 @pytest.mark.parametrize(("images", "in_float32"), [(1, ["b"]), (200, [])])

@@ -47,10 +47,16 @@ class SecondDerivativeError(AmpError, mx.MXNetError):
     __str__ = Exception.__str__
 
 
+class FreedRecordError(AmpError, mx.MXNetError):
+    __str__ = Exception.__str__
+
+
 @dataclass
 class _Hook:
     handler: Callable[[Backward], None] | None = None
     installations: int = 0
+    # Runs a pass by the given function, as often as its faults require; see dense_gradients.py.
+    repair: Callable[..., list[NDArray]] = field(init=False)
 
 
 @dataclass
@@ -65,6 +71,10 @@ _thread = runtime.thread_state(_Recording)
 
 def set_handler(handler: Callable[[Backward], None]) -> None:
     _hook.handler = handler
+
+
+def set_repair(repair: Callable[..., list[NDArray]]) -> None:
+    _hook.repair = repair
 
 
 def recording_notes() -> dict[Any, Any] | None:
@@ -170,10 +180,10 @@ def backward_in_predict_mode(heads: Sequence[NDArray], leaves: Sequence[NDArray]
 
 
 def borrowed(address: int) -> NDArray:
-    return mx.nd.sparse._ndarray_cls(_copied_handle(address))
+    return mx.nd.sparse._ndarray_cls(copied_handle(address))
 
 
-def _copied_handle(address: int) -> ctypes.c_void_p:
+def copied_handle(address: int) -> ctypes.c_void_p:
     copy = ctypes.c_void_p()
     mx.base.check_call(_LIB.MXShallowCopyNDArray(ctypes.c_void_p(address), ctypes.byref(copy)))
     return copy
@@ -199,6 +209,11 @@ def _run(
                 "either run that pass under mxamp.autocast(enabled=False), or name the block in "
                 "exclude= or --exclude."
             ) from error
+        if "The any container is empty" in str(error):
+            raise FreedRecordError(
+                "this pass reaches a result of an earlier step whose record MXNet has freed. Call "
+                "detach() on what you carry from step to step, such as a recurrent state."
+            ) from error
         raise
     addresses = found[:wanted] if wanted else []  # the next call overwrites them
     return [mx.nd.sparse._ndarray_cls(ctypes.c_void_p(address)) for address in addresses]
@@ -206,7 +221,7 @@ def _run(
 
 def _hand_over(arrays: Sequence[NDArray], handles_out: Any, stypes_out: Any) -> None:
     """Fill in the two results of the C function. The caller frees the handles."""
-    handles = mx.base.c_array(ctypes.c_void_p, [_copied_handle(x.handle.value) for x in arrays])
+    handles = mx.base.c_array(ctypes.c_void_p, [copied_handle(x.handle.value) for x in arrays])
     codes = [mx.nd.ndarray._STORAGE_TYPE_STR_TO_ID[array.stype] for array in arrays]
     handles_out._obj.contents = ctypes.c_void_p.from_buffer(handles)
     stypes_out._obj.contents = ctypes.c_int.from_buffer(mx.base.c_array(ctypes.c_int, codes))
@@ -233,18 +248,25 @@ def _replacements() -> list[Replacement]:
         given = [borrowed(gradients[i]) if gradients and gradients[i] else None for i in kept]
 
         variables, retains, creates, is_training, *places = rest
+        asked = [borrowed(variables[i]) for i in range(wanted)]
         returned: list[NDArray] = []
 
-        def run(head_gradients: HeadGradients, keeps_graph: bool) -> list[NDArray]:
+        def differentiate(
+            heads: Sequence[NDArray], given: HeadGradients, by: Sequence[NDArray], keeps_graph: bool
+        ) -> list[NDArray]:
             flags = ctypes.c_int(keeps_graph), creates, is_training
-            returned[:] = _run(plain_backward, arrays, head_gradients, wanted, variables, flags)
+            return _run(plain_backward, heads, given, len(by), _handles(by) if by else None, flags)
+
+        def run(head_gradients: HeadGradients, keeps_graph: bool) -> list[NDArray]:
+            returned[:] = _hook.repair(differentiate, whole, asked, head_gradients, keeps_graph)
             return returned
 
+        inputs = [_input_names(symbols[i]) for i in kept]
+        whole = Backward(arrays, given, inputs, not wanted, bool(retains), bool(creates), run)
         if (handler := _hook.handler) is None:
             run(given, bool(retains))
         else:
-            inputs = [_input_names(symbols[i]) for i in kept]
-            handler(Backward(arrays, given, inputs, not wanted, bool(retains), bool(creates), run))
+            handler(whole)
         if wanted:
             _hand_over(returned, *places)
         return 0

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
@@ -52,6 +52,14 @@ def named(name: str) -> Leaf | None:
         adopt(gc.get_objects())
     found = _leaves.alive.get(name) or _leaves.dropped.get(name)
     return None if found is None else Leaf(found[0].array, found[1])
+
+
+def marked_arrays(names: Collection[str]) -> list[NDArray]:
+    """Those arrays of these names that Python still has."""
+    if any(name not in _leaves.alive for name in names) and not _leaves.has_older_ones:
+        adopt(gc.get_objects())
+    pairs = list(_leaves.names.items()) if names else ()
+    return [borrowed(address) for address, name in pairs if address and name in names]
 
 
 def adopt(objects: Iterable[object]) -> None:

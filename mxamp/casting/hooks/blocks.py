@@ -107,7 +107,7 @@ class _Setting(NamedTuple):
     backends: Backends | None
     excluded: tuple[frozenset[str], ...]
     training: bool
-    train_mode: bool | None
+    train_mode: bool
     data: tuple[tuple[str, bool], ...]  # the dtype of each, and whether it is sparse
     parameters: tuple[object, ...]
     gradients: tuple[_Gradient, ...]  # of all inputs, in training
@@ -174,7 +174,7 @@ class _Variants:
             backends,
             self._excluded_nodes(block) if policy else (),
             training,
-            is_training if is_particular else None,
+            is_training,
             tuple((dtype_of(array), is_sparse(array)) for array in data),
             requests if is_all_float32 else (*requests, *self._parameter_dtypes(arrays)),
             self._gradients(arrays, is_particular) if training or scope.thread.tap else (),

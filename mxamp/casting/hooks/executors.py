@@ -20,6 +20,7 @@ from mxamp.casting.graph_pass import Options, in_float32
 from mxamp.casting.pipeline import plan_graph
 from mxamp.casting.plans import Plan, Plans
 from mxamp.casting.policy import Policy
+from mxamp.casting.watching import Watch
 from mxamp.graph.analyses import before
 from mxamp.graph.ir import Graph, Node
 from mxamp.graph.rewrite import with_shapes
@@ -187,15 +188,28 @@ class _Planner:
 
     @contextmanager
     def binding(self, symbol: Symbol) -> Iterator[None]:
-        """For inference MXNet would fold BatchNorm into rounded weights, again in every call."""
-        infers = self._is_real and not self._options.training
-        is_low = infers and has_low_values(Graph.from_symbol(symbol))
         scope.thread.is_binding = True
         try:
-            with without_fusion() if is_low else nullcontext():
+            with nullcontext() if self.fused_weights(symbol) is not None else without_fusion():
                 yield
         finally:
             scope.thread.is_binding = False
+
+    def fused_weights(self, symbol: Symbol) -> list[str] | None:
+        """The variables that MXNet's fusion for inference reads only once. None rules it out.
+
+        It gains only with convolutions, and would fold BatchNorm into rounded weights in each call.
+        """
+        if self._options.training or self._binding.ctx.device_type == "gpu":
+            return []
+        graph = Graph.from_symbol(symbol)
+        if all(x.op != "Convolution" for x in graph.nodes) or (
+            self._is_real and has_low_values(graph)
+        ):
+            return None
+        layers = (x for x in graph.nodes if x.op in ("FullyConnected", "BatchNorm"))
+        sources = [entry for node in layers for entry in node.inputs[1:]]
+        return [node.name for node in Graph(sources).variables]
 
     def plan_for(self, shapes: Shapes) -> _Bound:
         """For these shapes of the inputs, and for what has been measured so far."""
@@ -283,20 +297,35 @@ class _PlannedExecutor(Mixin):
             data = [name for name in shapes if name not in planner.parameters]
             probe.review(plan.cast, planner.watches[bool(is_train)], values, data, is_train)
         latest = planner.plan_for(shapes)
-        if latest.kept != kept:
+        if latest.kept != kept or self.has_stale_weights():
             # The Module holds this object, so it takes the new executor's place.
             new = planner.bound(latest, self)
             self.__dict__, new.__dict__ = new.__dict__, self.__dict__
-            _planned(self, planner, latest)
+            _planned(self, planner, latest).has_stale_weights()  # notes those that it has now
         if observer := scope.current_observer():
             observer(latest.plan.layers)
         return super().forward(is_train, **inputs)  # type: ignore[misc]
+
+    def has_stale_weights(self: Any) -> bool:
+        """As after `set_params`, or if it shares them with a Module that trains."""
+        if not self.mxamp_fused_weights:
+            return False
+        arrays, is_first = {**self.arg_dict, **self.aux_dict}, self.mxamp_watch is None
+        self.mxamp_watch = self.mxamp_watch or Watch()
+        return (
+            self.mxamp_watch.sees_change([arrays[x] for x in self.mxamp_fused_weights])
+            and not is_first
+        )
 
 
 def _planned(executor: Any, planner: _Planner, bound: _Bound) -> Any:
     mix_in(executor, _PlannedExecutor)
     present_as(executor, planner.symbol)
     executor.mxamp_planner, executor.mxamp_bound = planner, bound
+    executor.mxamp_fused_weights, executor.mxamp_watch = (
+        planner.fused_weights(bound.plan.runnable),
+        None,
+    )
     return executor
 
 

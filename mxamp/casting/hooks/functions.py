@@ -7,6 +7,8 @@ from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
+from mxamp._mxnet.operators import call
+from mxamp._mxnet.record import map_outputs
 from mxamp.casting import loss_layers, scope
 from mxamp.casting.backends import backends_for
 from mxamp.casting.hooks.imperative import cast_array
@@ -45,9 +47,15 @@ def call_function(
         thread.owner = owner
         if sees_truth:
             return loss_layers.with_true_gradients(lambda given: plain(function, *given), inputs)
-        return plain(function, *inputs)
+        return map_outputs(_with_plain_gradient, plain(function, *inputs))
     finally:
         thread.owner = outer
+
+
+def _with_plain_gradient(array: NDArray) -> NDArray:
+    """Given a gradient in oneDNN's layout, a Function would read a copy of it that is freed."""
+    is_image = array.ndim >= 3 and dtype_of(array) == FLOAT32 and mx.autograd.is_recording()
+    return call("_mul_scalar", array, scalar=1) if is_image else array
 
 
 def _widened(array: NDArray) -> NDArray:

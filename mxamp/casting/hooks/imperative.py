@@ -18,6 +18,7 @@ from mxamp._mxnet.arrays import (
 )
 from mxamp._mxnet.dtypes import CASTABLE, FASTEST, FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches import dense_gradients
 from mxamp._mxnet.patches.autograd import is_differentiated
 from mxamp._mxnet.record import recorded_operator
 from mxamp.casting import loss_layers, scope, table
@@ -31,7 +32,7 @@ from mxamp.casting.lowering import Call, Lowering, Operand, Substitute, ValueTyp
 from mxamp.casting.policy import Policy, Role, wide_positions
 from mxamp.casting.rules import lower
 from mxamp.casting.rules.digits import NO_LAYER
-from mxamp.casting.rules.registry import FASTER_ALONE
+from mxamp.casting.rules.registry import FASTER_ALONE, may_need_repair
 from mxamp.compiler.fragments import DECOMPOSITIONS
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node, is_set
@@ -61,10 +62,22 @@ def run_operator(
             fill_zeros(array)
         return []
     policy = scope.policy_for_owner()
+    is_recorded = out is None and mx.autograd.is_recording()
+    if is_recorded and op in table.CANNOT_ADD:
+        inputs = [_adding_for_it(array) for array in inputs]
     result = _run_watched(policy, op, attrs, run, inputs, out)
+    if is_recorded and op == "FullyConnected" and weights.may_get_a_penalty(inputs, result):
+        result = dense_gradients.with_probe(inputs, result)
     if policy and policy.dtype == FASTEST and out is None:
         weights.note_result(inputs, result)
     return result
+
+
+def _adding_for_it(array: NDArray) -> NDArray:
+    is_plain = dtype_of(array) in (FLOAT32, "float64") and not (
+        is_sparse(array) or is_sparse(array.grad)
+    )
+    return call("_copy", array) if is_plain and owners.may_accumulate(array) else array
 
 
 def _run_watched(
@@ -114,7 +127,8 @@ def _run_under(
     elif op not in table.PRODUCTS and op not in policy.low and not any(x in LOW for x in dtypes):
         has_own_operators = policy.dtype in ("bfloat16", FASTEST) and out is None
         may_gain = op in FASTER_ALONE or low_results.kept_array_of(inputs) is not None
-        if not (scope.thread.observer or (has_own_operators and may_gain)):
+        is_watched = scope.thread.observer or may_need_repair(op, inputs)
+        if not (is_watched or (has_own_operators and may_gain)):
             return run(inputs, out)
     if op in ("dot", "_np_dot") and inputs[0] is inputs[1] and inputs[0].ndim == 1:
         policy = scope.WIDENING  # a squared norm, as in gradient clipping
@@ -130,6 +144,7 @@ def attach_grad(
     plain: Callable[..., None], array: NDArray, grad_req: str = "write", *args: Any, **kwargs: Any
 ) -> None:
     plain(array, grad_req, *args, **kwargs)
+    scope.process.has_attached_gradients = True
     # MXNet has made the gradient with `zeros_like`, which hands Python float32 for bfloat16.
     if dtype_of(array) == "bfloat16" and not is_sparse(array.grad):
         with mx.autograd.pause():
@@ -177,6 +192,8 @@ def run_cast(
     has_history = is_recording and op in table.TWICE_DIFFERENTIABLE
     if has_history and kept is None and not _is_past_first_order(inputs[0]):
         use = use._replace(may_need_second_derivative=True)
+    if is_recording and op == "Dropout" and not _is_past_first_order(inputs[0]):
+        use = use._replace(may_need_second_derivative=weights.follows_input_gradient(inputs[0]))
 
     def lowered(use: Call) -> tuple[Lowering | None, Lowering]:
         low = None
@@ -185,7 +202,7 @@ def run_cast(
         return low, low or lower(backend, policy, use)
 
     low, lowering = lowered(use)
-    goes_by_shapes = lowering.reason != NO_LAYER and not has_history
+    goes_by_shapes = lowering.reason != NO_LAYER and not (has_history)
     if policy.dtype == FASTEST and op in table.PRODUCTS and lowering.is_low:
         goes_by_shapes, judged = False, weights.judged(use, inputs, backend.dtype)
         if judged != use:

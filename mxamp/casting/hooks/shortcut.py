@@ -18,7 +18,7 @@ from mxamp._util.runtime import runtime
 from mxamp.casting import scope, table
 from mxamp.casting.decisions import Layer
 from mxamp.casting.hooks import low_results, weights
-from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS
+from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS, may_need_repair
 from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
 _MAY_CHANGE = table.PRODUCTS | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
@@ -67,6 +67,9 @@ def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) 
         return False
     if inputs and scope.thread.owner.is_model is not False and weights.owner_of(inputs[0]):
         return False  # its result may be a weight too
+    is_followed = op == "FullyConnected" and scope.process.has_attached_gradients
+    if is_followed or op in table.CANNOT_ADD or may_need_repair(op, inputs):
+        return False
     if op not in _MAY_CHANGE:
         return True
     if op in FASTER_ALONE and inputs and value_count(inputs[0]) < MIN_VALUES_ALONE:

@@ -15,8 +15,9 @@ from mxamp._mxnet import NDArray, Parameter, mx
 from mxamp._mxnet.arrays import at_least_float32
 from mxamp._mxnet.gluon import gradient_arrays, stored_arrays
 from mxamp._mxnet.operators import call
+from mxamp._mxnet.patches import autograd
 from mxamp._mxnet.patches.autograd import recorded_name, recording_notes
-from mxamp._mxnet.record import leaves_of
+from mxamp._mxnet.record import leaves_of, recorded_operator
 from mxamp._mxnet.storage import Held, NotesOnArrays, storage_of
 from mxamp._util.runtime import runtime
 from mxamp.casting import levels, loss_layers, scope
@@ -76,7 +77,7 @@ def _note(array: NDArray, owner: object) -> object:
 
 def judged(use: Call, inputs: Sequence[NDArray], dtype: str) -> Call:
     """For a product that would run in `dtype`: `use`, with whatever speaks against that."""
-    if use.op == "FullyConnected" and use.training and _follows_input_gradient(inputs[0]):
+    if use.op == "FullyConnected" and use.training and follows_input_gradient(inputs[0]):
         use = use._replace(may_need_second_derivative=True)
     pairs = [(array, x.is_weight) for array, x in zip(inputs, use.operands) if "float" in x.dtype]
     if weight := [array for array, is_weight in pairs[:2] if is_weight][-1:]:
@@ -103,7 +104,16 @@ def _verdict_on_result(use: Call, inputs: Sequence[NDArray], dtype: str) -> Kept
     return Kept.RESULT if levels.loses_signal(first, dtype) else Kept.NOTHING
 
 
-def _follows_input_gradient(array: NDArray) -> bool:
+def may_get_a_penalty(inputs: Sequence[NDArray], result: NDArray) -> bool:
+    """For a recorded dense layer: whether a script may want its second derivative."""
+    if not (scope.process.has_attached_gradients and runtime.is_installed(autograd.PATCH)):
+        return False
+    return recorded_operator(result) == "FullyConnected" and any(
+        map(follows_input_gradient, inputs[:2])
+    )
+
+
+def follows_input_gradient(array: NDArray) -> bool:
     """Whether it comes from an input that was given a gradient, as for a gradient penalty."""
     if (notes := recording_notes()) is not None:
         notes["searches"] = searches = notes.get("searches", 0) + 1

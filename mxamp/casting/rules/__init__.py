@@ -24,6 +24,7 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     dense,
     digits,
     elementwise,
+    faults,
     gpu,
     layer_norm,
     layouts,

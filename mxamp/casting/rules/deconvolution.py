@@ -1,7 +1,7 @@
 """Deconvolution on a CPU.
 
 MXNet's oneDNN kernel crashes in bfloat16, and in any dtype it writes the weight's gradient through
-a null pointer unless the weight is a parameter itself, which a rounded weight is not. mxamp's own
+a null pointer unless it goes straight to a parameter's own array. mxamp's own
 operator takes its place. Without oneDNN 3 the same sums are formed in two steps: a 1x1 convolution
 makes each kernel position's products, and a deconvolution whose constant kernel is an identity,
 and needs no gradient, adds them into place.
@@ -16,7 +16,7 @@ from typing import Any
 from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.rules.convolution import can_convolve_in_float32, own_convolution
 from mxamp.casting.rules.registry import repair, rule
-from mxamp.casting.rules.site import NEGLIGIBLE_WORK, WIDE, Site
+from mxamp.casting.rules.site import NEGLIGIBLE_WORK, Site
 from mxamp.graph.ir import integers
 
 
@@ -29,16 +29,17 @@ def _deconvolution(site: Site) -> Lowering | None:
     work = math.prod(data) * math.prod(weight[1:])
     # In float32, MXNet's kernel keeps oneDNN's layout for the convolutions around it.
     gains = site.backend.rounds or work >= NEGLIGIBLE_WORK or site.operands[0].is_channels_last
-    if not gains or any(site.numbers("target_shape")):
+    is_learnt = site.call.training and site.operands[1].may_need_gradient
+    if not (gains or is_learnt) or any(site.numbers("target_shape")):
         return None
     return own_convolution(site, "deconvolution", adj=tuple(site.numbers("adj")))
 
 
-@repair("Deconvolution")
-def _computed_weight(site: Site, lowering: Lowering) -> Lowering | None:
-    weight, wanted = site.operands[1], lowering.inputs[1]
-    is_converted = wanted is not None and (wanted != WIDE or weight.dtype != WIDE.dtype)
-    if site.call.training and (weight.is_computed or is_converted):
+@repair("Deconvolution", alone=lambda rank: True)
+def _weight_gradient(site: Site, lowering: Lowering) -> Lowering | None:
+    """Nothing tells yet whether the weight will be used again, or asked for by `autograd.grad`."""
+    weight = site.operands[1]
+    if site.call.training and weight.may_need_gradient and weight.dtype != "float64":
         return lowering._replace(substitute=_in_two_steps)
     return None
 

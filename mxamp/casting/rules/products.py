@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.dense import as_dense_layer
@@ -49,12 +50,18 @@ def _matmul(site: Site) -> Lowering | None:
 def _interleaved(site: Site) -> Lowering | None:
     if not (site.is_product and site.can_be_native(multiplies=True)):
         return None
+    settings = interleaved_settings(site)
+    keys, queries = (
+        (-1, site.shapes[0][0]) if site.call.op.endswith("qk") else (0, site.shapes[1][1])
+    )
+    work = site.operands[keys].size // settings["parts"] * queries
+    return _if_faster(site, site.native_product("interleaved", work, "it", **settings), work)
+
+
+def interleaved_settings(site: Site) -> dict[str, Any]:
     kind, product = site.call.op.removeprefix(_INTERLEAVED).split("_")
     parts, result = 3 if kind == "selfatt" else 2, "scores" if product == "qk" else "context"
-    keys, queries = (-1, site.shapes[0][0]) if product == "qk" else (0, site.shapes[1][1])
-    work = site.operands[keys].size // parts * queries
-    settings = {"heads": int(site.attrs["heads"]), "parts": parts, "result": result}
-    return _if_faster(site, site.native_product("interleaved", work, "it", **settings), work)
+    return {"heads": int(site.attrs["heads"]), "parts": parts, "result": result}
 
 
 def _if_faster(site: Site, lowering: Lowering, work: int) -> Lowering | None:

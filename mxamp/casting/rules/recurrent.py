@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from mxamp.casting.lowering import Lowering
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.rules.elementwise import dropout_rate
-from mxamp.casting.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.casting.rules.registry import Match, Surroundings, pattern, repair, rule
 from mxamp.casting.rules.site import Site
 from mxamp.graph.ir import Node, is_set
 
@@ -38,6 +41,60 @@ def _rnn(site: Site) -> Lowering | None:
         is_recorded=site.call.training,
     )
     return lowering._replace(widens_the_rest=True)
+
+
+@repair("RNN", alone=lambda rank: True)
+def _dropout_between_layers(site: Site, lowering: Lowering) -> Lowering | None:
+    """MXNet's oneDNN kernel ignores it."""
+    is_needed = site.call.train_mode and drops_between_layers(site.attrs)
+    return lowering._replace(substitute=one_layer_at_a_time) if is_needed else None
+
+
+def drops_between_layers(attrs: Mapping[str, Any]) -> bool:
+    is_plain = not is_set(attrs, "use_sequence_length") and str(attrs.get(_UNCOVERED[0])) == "None"
+    return is_plain and int(attrs["num_layers"]) > 1 and float(attrs.get("p", 0)) > 0
+
+
+def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> list[Any]:
+    """The parameters hold all layers' weights, and then their biases."""
+    (x, parameters, *states), layers = inputs, int(attrs["num_layers"])
+    width, directions = int(attrs["state_size"]), 1 + is_set(attrs, "bidirectional")
+    rows = directions * GATES[attrs["mode"]] * width
+    weights, biases = rows * (directions + 1) * width, 2 * rows
+
+    def part(array: Any, begin: int, end: int) -> Any:
+        return apply("slice_axis", array, axis=0, begin=begin, end=end or None)
+
+    last_states = []
+    for layer in range(layers):
+        # Counted from the end, since the size of the first layer's weights depends on the data.
+        after = layers - 1 - layer
+        end = -layers * biases - after * weights
+        own = part(parameters, end - weights if layer else 0, end)
+        own = apply(
+            "Concat",
+            own,
+            part(parameters, -(after + 1) * biases, -after * biases),
+            num_args=2,
+            dim=0,
+        )
+        first_states = (part(each, layer * directions, (layer + 1) * directions) for each in states)
+        x = apply("Dropout", x, p=attrs["p"]) if layer else x
+        result = apply(
+            "RNN",
+            x,
+            own,
+            *first_states,
+            **{**attrs, "num_layers": 1, "p": 0, "state_outputs": True},
+        )
+        x, *last = (
+            result
+            if isinstance(result, list)
+            else [result._replace(output=i) for i in range(1 + len(states))]
+        )
+        last_states.append(last)
+    joined = (apply("Concat", *each, num_args=layers, dim=0) for each in zip(*last_states))
+    return [x, *joined] if is_set(attrs, "state_outputs") else [x]
 
 
 @pattern("RNN")

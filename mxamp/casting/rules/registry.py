@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple, Optional, Protocol
 
+from mxamp._mxnet import NDArray
 from mxamp.casting.backends.interface import Platform
 from mxamp.casting.lowering import Lowering
 from mxamp.casting.rules.site import Site
@@ -35,6 +36,7 @@ Pattern = Callable[[Node, Surroundings], Optional[Match]]
 RULES: dict[tuple[Platform, str], list[Rule]] = defaultdict(list)
 REPAIRS: dict[str, Repair] = {}
 GPU_REPAIRS: dict[str, Repair] = {}
+REPAIRED_ALONE: dict[str, Callable[[int], bool]] = {}
 PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
 # The operators that a rule may replace even when they are called by themselves on float32.
 FASTER_ALONE: set[str] = set()
@@ -50,14 +52,25 @@ def rule(*ops: str, on: Platform = Platform.CPU, alone: bool = False) -> Callabl
     return enter
 
 
-def repair(op: str, on_gpu_too: bool = False) -> Callable[[Repair], Repair]:
+def repair(
+    *ops: str, on_gpu_too: bool = False, alone: Callable[[int], bool] | None = None
+) -> Callable[[Repair], Repair]:
+    """`alone` tells by the rank of its data whether a single call in float32 may need it."""
+
     def enter(function: Repair) -> Repair:
-        REPAIRS[op] = function
-        if on_gpu_too:
-            GPU_REPAIRS[op] = function
+        for op in ops:
+            REPAIRS[op] = function
+            if on_gpu_too:
+                GPU_REPAIRS[op] = function
+            if alone:
+                REPAIRED_ALONE[op] = alone
         return function
 
     return enter
+
+
+def may_need_repair(op: str, inputs: Sequence[NDArray]) -> bool:
+    return op in REPAIRED_ALONE and bool(inputs) and REPAIRED_ALONE[op](inputs[0].ndim)
 
 
 def pattern(*last_ops: str) -> Callable[[Pattern], Pattern]:
