@@ -293,7 +293,7 @@ def test_attention_is_one_operator_between_its_products(kind, form):
         lambda F, x: F.softmax(x, dtype="float32"),
         lambda F, x: F.Dropout(x, 0.5, axes=(1,)),
         lambda F, x: F.pick(x, F.ones((64, 64)), mode="wrap"),
-        lambda F, x: F.LayerNorm(x, F.ones(64), F.ones(64), output_mean_var=True)[1],
+        lambda F, x: F.LayerNorm(x, F.ones(64), F.ones(64), output_mean_var=True)[0],
         lambda F, x: F.linalg.gemm2(x, x, axis=0, transpose_b=True),
         lambda F, x: F.dot(x, x),
         lambda F, x: F.cast(F.softmax(F.cast(x, "float64")), "float32"),

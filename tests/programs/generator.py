@@ -82,13 +82,19 @@ def _has_numpy_form(step):
     return True
 
 
+def _runs_in(form, step):
+    if "Module" in form:
+        return step not in ("cond", "while_loop")  # it cannot infer their shapes
+    return "numpy" not in form or _has_numpy_form(step)
+
+
 def generate(seed, fewest_values=0):
     """Consecutive seeds go through the forms, and through the vocabulary."""
     random, (lap, place) = Random(seed), divmod(seed, len(STEPS))
     featured, form = list(STEPS)[place], FORMS[(lap + place) % len(FORMS)]
-    if "numpy" in form and not _has_numpy_form(featured):
-        form = random.choice([x for x in FORMS if "numpy" not in x])
-    steps = [x for x in STEPS if "numpy" not in form or _has_numpy_form(x)]
+    if not _runs_in(form, featured):
+        form = random.choice([x for x in FORMS if _runs_in(x, featured)])
+    steps = [x for x in STEPS if _runs_in(form, x)]
     layout = random.choice(LAYOUTS_OF[featured])
     shape = random.choice([x for x in SHAPES[layout] if math.prod(x) >= fewest_values])
     steps = [x for x in steps if layout in LAYOUTS_OF[x]]

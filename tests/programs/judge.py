@@ -39,6 +39,9 @@ class _Operators:
         if not callable(found):
             return _Operators(found, self._disturbed)
 
+        if name in ("cond", "while_loop"):
+            return found
+
         def call(*inputs, **attrs):
             if not name.startswith(_ONLY_IN_FLOAT32):
                 return self._disturbed(found(*inputs, **attrs))

@@ -15,10 +15,10 @@ from programs import judge
 from programs.generator import Program, generate
 from programs.model import Part
 from programs.running import run
-from programs.vocabulary import IMAGES
+from programs.vocabulary import IMAGES, STEPS
 from support import slow_unless
 
-QUICK, WIDE = (0, 5, 10, 15, 16, 20, 25, 60), range(70)
+QUICK, WIDE = (0, 5, 10, 15, 16, 20, 25, 60), range(len(STEPS))
 # Smaller programs would stay in float32.
 FEWEST_VALUES_FOR_BFLOAT16 = 2**14
 _NO_BFLOAT16_KERNEL = re.compile(

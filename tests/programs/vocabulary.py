@@ -99,6 +99,31 @@ def interleaved_attention(F, s, x):
     return F.transpose(y, axes=(1, 0, 2))
 
 
+def cross_attention(F, s, x):
+    x = F.transpose(x, axes=(1, 0, 2))
+    queries, memory = dense(F, s, x), dense(F, s, x, units=2 * s.width)
+    weights = F.softmax(F.contrib.interleaved_matmul_encdec_qk(queries, memory, heads=s.groups))
+    y = F.contrib.interleaved_matmul_encdec_valatt(memory, weights, heads=s.groups)
+    return F.transpose(y, axes=(1, 0, 2))
+
+
+def branching(F, s, x):
+    """Each branch reads a value that the other does not."""
+    a, b = F.split(dense(F, s, x, units=2 * s.width), num_outputs=2, axis=s.axis)
+    return F.contrib.cond(F.sum(s.signs) > 0, lambda: F.tanh(a), lambda: F.sigmoid(b) * x)
+
+
+def looping(F, s, x):
+    """The first state needs no gradient, and the later ones do."""
+    drive = dense(F, s, x)
+
+    def step(state, count):
+        return [], [F.tanh(state + drive), count + 1]
+
+    start = [F.zeros_like(s.signs), F.zeros_like(F.sum(s.signs))]
+    return F.contrib.while_loop(lambda _, count: count < 3, step, start, max_iterations=4)[1][0]
+
+
 def unrolled(kind):
     def step(F, s, x):
         cell = s.layer(lambda: kind(s.width, input_size=s.width))
@@ -134,6 +159,13 @@ def doubled(F, x):
 def deconvolved(F, s, x):
     window = {"kernel": (4, 4), "stride": (2, 2), "pad": (1, 1)}
     return F.Deconvolution(x, s.weight(s.width, s.width, 4, 4), num_filter=s.width, **window)
+
+
+def volume(F, s, x):
+    """A 3-D convolution, on a map that is only one cell deep."""
+    window = {"kernel": (3, 3, 3), "pad": (1, 1, 1), "num_filter": s.width}
+    weights = s.weight(s.width, s.width, 3, 3, 3), s.bias()
+    return F.squeeze(F.Convolution(F.expand_dims(x, axis=2), *weights, **window), axis=2) * 1.5
 
 
 def padded(F, x, mode):
@@ -173,6 +205,7 @@ _ANYWHERE = {
     "two_layers": lambda F, s, x: linear(F, s, relu(F, linear(F, s, x, outputs=48)), 48),
     "gated": gated,
     "concat": concatenated,
+    "batch_norm": batch_norm,
     "layer_norm": layer_norm,
     "residual_norm": lambda F, s, x: layer_norm(F, s, x + linear(F, s, x)),
     "rms_norm": rms_norm,
@@ -213,6 +246,8 @@ _ON_FEATURES_LAST = {
     "embedding": lambda F, s, x: (
         x + F.Embedding(s.labels, s.bias(s.width, s.width), input_dim=s.width, output_dim=s.width)
     ),
+    "cond": branching,
+    "while_loop": looping,
     "gluon_dense": lambda F, s, x: s.layer(lambda: gluon_dense_layers(s.width))(x),
 }
 _ON_SEQUENCES = {
@@ -220,6 +255,7 @@ _ON_SEQUENCES = {
     "masked_attention": masked_attention,
     "one_head": one_head,
     "interleaved_attention": interleaved_attention,
+    "cross_attention": cross_attention,
     "lstm_cell": unrolled(mx.gluon.rnn.LSTMCell),
     "gru_cell": unrolled(mx.gluon.rnn.GRUCell),
     "rnn_cell": unrolled(mx.gluon.rnn.RNNCell),
@@ -240,6 +276,7 @@ _ON_CHANNELS_FIRST = {
     "max_pool": lambda F, s, x: pooled(F, s, linear(F, s, x), "max") - 1,
     "average_pool": lambda F, s, x: pooled(F, s, x, "avg") * 2,
     "squeeze_excite": squeezed_and_excited,
+    "norm_pool": lambda F, s, x: pooled(F, s, batch_norm(F, s, convolution(F, s, x)), "max") - 1,
 }
 _ON_IMAGES = {
     "conv_norm_relu": lambda F, s, x: relu(F, batch_norm(F, s, convolution(F, s, x))),
@@ -251,12 +288,11 @@ _ON_IMAGES = {
     "reflected": lambda F, s, x: x + padded(F, x, "reflect"),
     "zero_padded": lambda F, s, x: x + padded(F, x, "constant"),
     "resized": resized,
+    "volume": volume,
     "gluon_convolutions": lambda F, s, x: s.layer(lambda: gluon_convolutions(s.width))(x),
 }
 _TABLES = [
     (_ANYWHERE, FEATURES_LAST + CHANNELS_FIRST),
-    # Stock BatchNorm fails near a 1-D convolution, on arrays in oneDNN's layout.
-    ({"batch_norm": batch_norm}, (*FEATURES_LAST, IMAGES)),
     (_ON_FEATURES_LAST, FEATURES_LAST),
     (_ON_SEQUENCES, (SEQUENCES,)),
     (_ON_CHANNELS_FIRST, CHANNELS_FIRST),
