@@ -45,7 +45,10 @@ def reference(name, hybrid):
     net, inputs = prepared(name)
     if hybrid:
         hybridize(net)
-    return outputs_and_gradients(name, net, inputs)
+    if name != "SELU":
+        return outputs_and_gradients(name, net, inputs)
+    with mxamp.autocast("float16", exclude="*"):  # in float32, with its slope repaired
+        return outputs_and_gradients(name, net, inputs)
 
 
 def check(name, hybrid, level, dtype):

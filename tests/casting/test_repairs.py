@@ -42,6 +42,19 @@ def assert_agree(found, expected, tolerance):
         assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
 
 
+@hybrid
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_the_slope_of_selu(rows, hybrid, tolerance):
+    x = nd.arange(-8, 8, 0.25).tile((rows, 1))
+    x.attach_grad()
+    with autograd.record():
+        y = block_of(lambda F, x: F.LeakyReLU(x, act_type="selu"), hybrid)(x)
+    y.backward()
+    values = values_of(x)
+    slopes = 1.0507009873554805 * np.where(values > 0, 1, 1.6732632423543772 * np.exp(values))
+    np.testing.assert_allclose(values_of(x.grad), slopes, atol=tolerance)
+
+
 def branching(F, flag, a, b):
     return F.contrib.cond(F.sum(flag) > 0, lambda: a * flag, lambda: F.sin(b))
 

@@ -28,7 +28,7 @@ from mxamp.casting.rules import (  # noqa: F401 (importing a family registers it
     gpu,
     layer_norm,
     layouts,
-    prelu,
+    leaky_relu,
     products,
     recurrent,
     resampling,

@@ -121,8 +121,8 @@ def as_program(
 def _gain(site: Site, op: str) -> float:
     """The other operators run near the speed of memory, so only two of them together gain."""
     call, kind = site.call, site.attrs.get("act_type")
-    if kind == "prelu" and call.in_graph:
-        return WORTHWHILE  # MXNet's own gets the slopes' gradient wrong there
+    if call.in_graph and (kind == "prelu" or (kind == "selu" and call.training)):
+        return WORTHWHILE  # MXNet's own gets a gradient wrong, and a part gets no repair
     size = max(operand.size for operand in site.operands)
     if size < (2 * MIN_VALUES if call.in_graph else 4 * MIN_VALUES_ALONE):
         return 0

@@ -22,7 +22,7 @@ from mxamp.compiler.values import (
 )
 from mxamp.graph.attributes import Unsupported
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def relu(x: Value) -> Value:
@@ -42,12 +42,6 @@ def softsign(x: Value) -> Value:
 def elu(x: Value, alpha: float) -> Value:
     y = where(x > 0, x, alpha * expm1(x))
     return y.with_slope(x, where(x > 0, 1, y + alpha))
-
-
-def selu(x: Value) -> Value:
-    """MXNet's slope below 0 is slightly off, but a large layer must learn as a small one does."""
-    y = _SELU_SCALE * elu(x, _SELU_ALPHA)
-    return y.with_slope(x, _SELU_SCALE * where(x > 0, 1, _SELU_ALPHA + y))
 
 
 def gelu(x: Value) -> Value:
@@ -85,7 +79,7 @@ def leaky_relu(op: Operation) -> Value:
     if kind == "elu":
         return elu(x, slope)
     if kind == "selu":
-        return selu(x)
+        return SELU_SCALE * elu(x, SELU_ALPHA)
     if kind == "gelu":
         return gelu(x)
     raise Unsupported(f"act_type={kind}")

@@ -1,7 +1,8 @@
-"""LeakyReLU with learnt slopes, in a graph.
+"""The two kinds of LeakyReLU whose gradients MXNet gets wrong.
 
-There MXNet writes the data's gradient over the one that arrives, and then takes the slopes' from
-that, which multiplies it by the slopes. A oneDNN layout hides this fault, and a cast uncovers it.
+With learnt slopes in a graph, it writes the data's gradient over the one that arrives, and then
+takes the slopes' from that. A oneDNN layout hides this fault, and a cast uncovers it.
+SELU's slope below 0 has its scale twice in one term (mshadow_op.h), and is negative below -3.
 """
 
 from __future__ import annotations
@@ -12,14 +13,22 @@ from typing import Any
 from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.rules.registry import repair
 from mxamp.casting.rules.site import Site
+from mxamp.compiler.decompositions.activations import SELU_ALPHA, SELU_SCALE
 
 
-@repair("LeakyReLU", on_gpu_too=True)
-def _gradient_of_slopes(site: Site, lowering: Lowering) -> Lowering | None:
+@repair("LeakyReLU", on_gpu_too=True, alone=lambda rank: True)
+def _gradients(site: Site, lowering: Lowering) -> Lowering | None:
     is_learnt = site.call.training and all(x.may_need_gradient for x in site.operands)
+    if site.attrs.get("act_type") == "selu" and is_learnt:
+        return lowering._replace(substitute=_as_scaled_elu)
     if _is_prelu_in_graph(site) and is_learnt:
         return lowering._replace(substitute=_as_residual)
     return None
+
+
+def _as_scaled_elu(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    elu = apply("LeakyReLU", *inputs, act_type="elu", slope=SELU_ALPHA)
+    return apply("_mul_scalar", elu, scalar=SELU_SCALE)
 
 
 def _is_prelu_in_graph(site: Site) -> bool:
