@@ -21,6 +21,7 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 LOW = ["float16", "bfloat16"]
 _MISSING = cpu_choice()[0].operators.missing_products
 needs_operators = pytest.mark.skipif(bool(_MISSING), reason=str(_MISSING))
+IS_CUDA_BUILD = mx.runtime.Features().is_enabled("CUDA")
 MXNET_IMPORTS_ALONE = not IS_NUMPY_2 and sys.version_info < (3, 12)
 needs_plain_mxnet = pytest.mark.skipif(
     not MXNET_IMPORTS_ALONE, reason="MXNet does not import here without mxamp"

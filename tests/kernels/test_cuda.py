@@ -7,9 +7,16 @@ from mxamp.kernels import cuda
 import mxnet as mx
 import numpy as np
 import pytest
-from support import backward, batch, convnet, parameter, train_step, trainer_for, value
-
-IS_CUDA_BUILD = mx.runtime.Features().is_enabled("CUDA")
+from support import (
+    IS_CUDA_BUILD,
+    backward,
+    batch,
+    convnet,
+    parameter,
+    train_step,
+    trainer_for,
+    value,
+)
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

@@ -6,7 +6,17 @@ from mxamp.kernels import native
 import mxnet as mx
 import numpy as np
 import pytest
-from support import LOW, ROOT, array, parameter, rounded, run_python, trainer_for, values_of
+from support import (
+    IS_CUDA_BUILD,
+    LOW,
+    ROOT,
+    array,
+    parameter,
+    rounded,
+    run_python,
+    trainer_for,
+    values_of,
+)
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 FLOATS = [*LOW, "float32", "float64"]
@@ -144,6 +154,10 @@ def test_native_kernels_without_vectors_and_with_threads(env):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
+@pytest.mark.skipif(
+    IS_CUDA_BUILD and not mx.context.num_gpus(),
+    reason="a CUDA build without a GPU aborts when such an array is freed",
+)
 def test_an_array_on_a_gpu_never_reaches_native_code():
     # Memory is allocated on first use, so such an array can exist without a GPU.
     on_gpu = mx.nd.NDArray(mx.nd.ndarray._new_alloc_handle((4,), mx.gpu(), True))
