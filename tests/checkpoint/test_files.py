@@ -60,6 +60,10 @@ def aged(document, key="attr", version=905):
 
 @pytest.mark.parametrize("layout", ["legacy", "v1"])
 @pytest.mark.parametrize("prefix", ["", "arg:"])
+@pytest.mark.skipif(
+    mx.runtime.Features().is_enabled("CUDA") and not mx.context.num_gpus(),
+    reason="a CUDA build without a GPU aborts when it loads arrays that were saved from one",
+)
 def test_old_parameter_layouts(files, layout, prefix):
     weights = {prefix + k: v for k, v in {**mlp(2)[1], "unused": normal(3)}.items()}
     files.params.write_bytes(old_params(weights, layout))

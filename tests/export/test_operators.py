@@ -164,7 +164,9 @@ def test_what_a_gpu_runs_in_float16_is_translated_in_float16(ops, tmp_path):
 
 
 def test_each_operator_of_mxnet_is_translated_or_has_its_reason():
-    registered = set(map(canonical_name, registered_names()))
+    only_with_cuda = {"CuDNNBatchNorm", "_contrib_mrcnn_mask_target"}
+    only_with_cuda |= {"_FusedOp", "_FusedOpHelper", "_FusedOpOutHelper"}
+    registered = set(map(canonical_name, registered_names())) - only_with_cuda
     assert {op for op in registered if not reason_for(op)} == set(TRANSLATORS)
     patterns = " ".join(REASONS.values()).split()
     assert [each for each in patterns if not fnmatch.filter(registered, each)] == []
