@@ -183,7 +183,9 @@ def _add_model_arguments(parser: argparse.ArgumentParser, is_export: bool = Fals
 
 def _add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("symbol", metavar="SYMBOL", help="the graph's JSON file, or a checkpoint prefix")
+    add(
+        "symbol", metavar="SYMBOL", help="the graph's JSON file, a checkpoint prefix, or an archive"
+    )
     add("params", metavar="PARAMS", nargs="?", help="the parameter file (default: the last epoch)")
     add(
         "--until",

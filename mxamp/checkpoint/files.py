@@ -11,6 +11,7 @@ from mxamp._mxnet.arrays import at_least_float32, save_arrays
 from mxamp._util.files import atomic_path
 from mxamp._util.messages import count, some
 from mxamp.checkpoint import file_kinds
+from mxamp.checkpoint.file_kinds import ModelFile
 from mxamp.checkpoint.labels import is_label, without_loss_layers
 from mxamp.checkpoint.model import AS_SAVED, Model, Reading, declaring
 from mxamp.checkpoint.parameters import (
@@ -30,8 +31,11 @@ from mxamp.graph.running import shape_mode
 from mxamp.graph.types import fully_typed
 
 
-def read_model(symbol_path: Path, params_path: Path, reading: Reading = AS_SAVED) -> Model:
-    if file_kinds.kind_of(symbol_path, "symbol file") == file_kinds.PARAMS:
+def read_model(
+    symbol_path: ModelFile, params_path: ModelFile, reading: Reading = AS_SAVED
+) -> Model:
+    kind = file_kinds.kind_of(symbol_path, "symbol file")
+    if kind != file_kinds.GRAPH and file_kinds.holds_parameters(symbol_path):
         if file_kinds.kind_of(params_path, "parameter file") == file_kinds.GRAPH:
             raise ModelFileError(
                 f"the arguments are swapped: {params_path} is the symbol file and comes first"
@@ -40,6 +44,8 @@ def read_model(symbol_path: Path, params_path: Path, reading: Reading = AS_SAVED
     with shape_mode(False):
         graph, version, notes = read_graph(symbol_path, reading.until)
     arrays, numpy_shapes = read_params(params_path)
+    if numpy_shapes is None:
+        numpy_shapes = "is_np_shape" in graph.attrs
     with shape_mode(numpy_shapes):
         needed = parameter_names(graph)
         arrays = with_block_prefix(with_packed_gates(graph, arrays, needed), needed)

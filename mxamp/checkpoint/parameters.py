@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._util.messages import some
+from mxamp.checkpoint.file_kinds import ModelFile
 from mxamp.checkpoint.upgrade import slot_names
 from mxamp.errors import ModelFileError
 from mxamp.graph.ir import Graph, integers
@@ -74,8 +74,8 @@ def check_complete(
     needed: Collection[str],
     arrays: Collection[str],
     used: Collection[str],
-    symbol_path: Path,
-    params_path: Path,
+    symbol_path: ModelFile,
+    params_path: ModelFile,
 ) -> None:
     missing = [name for name in needed if name not in arrays]
     if not missing and (used or not arrays):

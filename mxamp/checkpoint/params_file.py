@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import struct
-from pathlib import Path
+import zipfile
 from typing import NamedTuple
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import is_sparse
 from mxamp._mxnet.dtypes import NAME_OF_CODE, numpy_dtype
 from mxamp._util.messages import mxnet_cause
-from mxamp.checkpoint import file_kinds
+from mxamp.checkpoint import archives, file_kinds
+from mxamp.checkpoint.file_kinds import ModelFile
 from mxamp.errors import ModelFileError
-from mxamp.graph.running import shape_mode
+from mxamp.graph.running import from_numpy, shape_mode
 
 import numpy
 
@@ -25,11 +26,13 @@ _MAX_AXES = 32
 
 class Parameters(NamedTuple):
     arrays: dict[str, NDArray]  # on the CPU, by name without `arg:` or `aux:`
-    numpy_shapes: bool  # saved under `npx.set_np()`
+    numpy_shapes: bool | None  # saved under `npx.set_np()`; MXNet 2 leaves that to the graph
 
 
-def read_params(path: Path) -> Parameters:
+def read_params(path: ModelFile) -> Parameters:
     kind = file_kinds.kind_of(path, "parameter file")
+    if kind == file_kinds.ZIP:
+        return Parameters(_read_npz(path), None)
     if kind != file_kinds.PARAMS:
         raise file_kinds.wrong_kind(path, "an MXNet parameter file", kind)
     content = path.read_bytes()
@@ -44,17 +47,45 @@ def read_params(path: Path) -> Parameters:
     except (mx.MXNetError, UnicodeDecodeError) as error:
         raise ModelFileError(f"{path} is damaged: {mxnet_cause(error)}") from error
     arrays = {
-        key[4:] if key.startswith(("arg:", "aux:")) else key: array.as_in_context(mx.cpu())
+        _name(key): array.as_in_context(mx.cpu())
         for number, (key, array) in enumerate(loaded.items())
         if number not in layout.blanks
     }
     return Parameters(arrays, layout.numpy_shapes)
 
 
+def _name(key: str) -> str:
+    return key[4:] if key.startswith(("arg:", "aux:")) else key
+
+
+def _read_npz(path: ModelFile) -> dict[str, NDArray]:
+    """MXNet 2 saves its parameters as NumPy does."""
+    arrays = {}
+    try:
+        with file_kinds.opened(path) as file, zipfile.ZipFile(file) as archive, shape_mode(True):
+            if not file_kinds.holds_parameters(path):
+                raise file_kinds.wrong_kind(path, "an MXNet parameter file", file_kinds.ZIP)
+            limit = max(archives.MAX_BYTES, file_kinds.byte_count(path))
+            if sum(each.file_size for each in archive.infolist()) > limit:
+                raise ModelFileError(f"{path} unpacks to more than the limit of {limit:,} bytes")
+            for name in archive.namelist():
+                values = numpy.lib.format.read_array(archive.open(name), allow_pickle=False)
+                if name.endswith("/format.npy") or values.dtype.name not in NAME_OF_CODE.values():
+                    raise ModelFileError(
+                        f"{path} holds {name!r}, which is no dense array of a dtype that MXNet has"
+                    )
+                arrays[_name(name.removesuffix(".npy"))] = from_numpy(values)
+    except ModelFileError:
+        raise
+    except (*archives.DAMAGE, ValueError, MemoryError) as error:
+        raise ModelFileError(f"{path} is truncated or damaged: {error}") from error
+    return arrays
+
+
 class _Layout:
     """A walk over the file that allocates nothing."""
 
-    def __init__(self, path: Path, content: bytes) -> None:
+    def __init__(self, path: ModelFile, content: bytes) -> None:
         self._path, self._content, self._at = path, content, 0
         self.numpy_shapes = False
         self.blanks: set[int] = set()

@@ -9,22 +9,31 @@ from pathlib import Path
 
 from mxamp._util.files import PathLike
 from mxamp.checkpoint import file_kinds
+from mxamp.checkpoint.archives import model_in
+from mxamp.checkpoint.file_kinds import ModelFile
 from mxamp.checkpoint.symbol_file import FORMAT_KEY
 from mxamp.errors import ModelFileError
 
 
 class NoParameterFile(ModelFileError):
-    graph: Path  # the symbol file, which was found
+    def __init__(self, message: str, graph: ModelFile) -> None:
+        super().__init__(message)
+        self.graph = graph  # the symbol file, which was found
 
 
 def checkpoint_paths(prefix: PathLike, epoch: int = 0) -> tuple[Path, Path]:
     return Path(f"{os.fspath(prefix)}-symbol.json"), Path(f"{os.fspath(prefix)}-{epoch:04d}.params")
 
 
-def locate(symbol: PathLike, params: PathLike | None) -> tuple[Path, Path]:
-    """The two files, from both paths, from a checkpoint prefix, or from one file of a pair."""
+def locate(symbol: PathLike, params: PathLike | None) -> tuple[ModelFile, ModelFile]:
+    """The two files, from both paths, a checkpoint prefix, one file of a pair, or an archive."""
     given = Path(symbol)
     prefix = str(given)
+    if _is_archive(given):
+        member, held = model_in(given, None if params is None else os.fspath(params))
+        if held is None:
+            raise NoParameterFile(f"{given} holds no parameter file; name one after it", member)
+        return member, held
     if params is not None:
         graph = checkpoint_paths(prefix)[0]
         if str(params).isdecimal() and not os.path.exists(str(params)):
@@ -32,7 +41,7 @@ def locate(symbol: PathLike, params: PathLike | None) -> tuple[Path, Path]:
             raise ModelFileError(f"give a parameter file, not an epoch: {weights} for {params}")
         return graph if graph.is_file() and not given.is_file() else given, Path(params)
     if given.is_file() and not os.path.exists(f"{prefix}-symbol.json"):
-        if file_kinds.kind_of(given, "file") == file_kinds.PARAMS:
+        if file_kinds.holds_parameters(given):
             graph = Path(re.sub(r"(-\d+)?\.params$", "", prefix) + "-symbol.json")
             if not graph.is_file():
                 raise without_graph(given)
@@ -45,19 +54,17 @@ def locate(symbol: PathLike, params: PathLike | None) -> tuple[Path, Path]:
             raise ModelFileError(f"{given} {found}, and as a prefix it names no file {graph}")
     epochs = _epochs(prefix)
     if not epochs:
-        error = NoParameterFile(
-            f"found no parameter file {prefix}-NNNN.params; name it after {graph}"
+        raise NoParameterFile(
+            f"found no parameter file {prefix}-NNNN.params; name it after {graph}", graph
         )
-        error.graph = graph
-        raise error
     return graph, epochs[max(epochs)]
 
 
-def check_outputs(outputs: Iterable[Path], inputs: Collection[Path]) -> None:
+def check_outputs(outputs: Iterable[Path], inputs: Collection[ModelFile]) -> None:
     """Refuse before the work is done, not after."""
     taken: list[Path] = []
     for path in outputs:
-        if any(_is_same(path, other) for other in inputs):
+        if any(_is_same(path, file_kinds.on_disk(other)) for other in inputs):
             raise ValueError(f"writing {path} would overwrite an input; choose another name")
         if any(_is_same(path, other) for other in taken):
             raise ValueError(f"{path} is named for two outputs")
@@ -83,11 +90,18 @@ def check_replaceable(prefix: PathLike) -> None:
         )
 
 
-def without_graph(path: Path) -> ModelFileError:
+def without_graph(path: ModelFile) -> ModelFileError:
     return ModelFileError(
         f"{path} holds parameters without a graph, as `save_parameters` writes them; give the "
         "symbol file too, or build the network in Python and call its `export`"
     )
+
+
+def _is_archive(path: Path) -> bool:
+    if not path.is_file() or os.path.exists(f"{path}-symbol.json"):
+        return False
+    kind = file_kinds.kind_of(path, "symbol file")
+    return kind in file_kinds.ARCHIVES and not file_kinds.holds_parameters(path)
 
 
 def _epochs(prefix: str) -> dict[int, Path]:

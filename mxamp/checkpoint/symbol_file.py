@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from mxamp._mxnet import mx
 from mxamp._util.messages import mxnet_cause, some
-from mxamp.checkpoint import file_kinds, upgrade
+from mxamp.checkpoint import file_kinds, mxnet2, upgrade
 from mxamp.checkpoint.deployment import cut_advice, cut_at
+from mxamp.checkpoint.file_kinds import ModelFile
 from mxamp.checkpoint.unfolding import is_plain_subgraph, unfolded
 from mxamp.errors import ModelFileError
 from mxamp.graph.ir import Entry, Graph, Node
@@ -33,7 +33,7 @@ class UnknownOperators(ModelFileError):
     problem: str
 
 
-def read_graph(path: Path, until: Sequence[str] = ()) -> tuple[Graph, int, list[str]]:
+def read_graph(path: ModelFile, until: Sequence[str] = ()) -> tuple[Graph, int, list[str]]:
     """The graph as MXNet 1.9 spells it, the version that wrote it, and notes on what changed.
 
     It is cut at the layers `until` first, so that what follows them need not be loadable.
@@ -80,8 +80,8 @@ def graph_text(graph: Graph) -> bytes:
     return f'{{"nodes":[\n{nodes}\n],{compact(document)[1:]}\n'.encode()
 
 
-def _parse(path: Path) -> _Document:
-    if (size := path.stat().st_size) > MAX_BYTES:
+def _parse(path: ModelFile) -> _Document:
+    if (size := file_kinds.byte_count(path)) > MAX_BYTES:
         raise ModelFileError(f"{path} has {size:,} bytes; the limit for a graph is {MAX_BYTES:,}")
     content = path.read_bytes()
     try:
@@ -145,6 +145,8 @@ class _Reader:
         graph = Graph(heads, attrs_of_graph)
         if not self.unknown:
             _check_outputs_exist(graph)
+            if self.version >= mxnet2.VERSION and depth == 0:
+                graph = mxnet2.with_group_norms_by_channel(graph)
         return graph
 
 

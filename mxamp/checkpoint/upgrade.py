@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mxamp._mxnet import mx
 from mxamp._mxnet.dtypes import NAME_OF_CODE
 from mxamp._mxnet.operators import canonical_name, input_names
+from mxamp.checkpoint import mxnet2
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.rewrite import rewritten
 from mxamp.graph.shapes import Shapes, infer_shapes, shape_error
@@ -47,8 +48,10 @@ def modernise(node: Node, version: int) -> str | None:
     for key in _DIVISORS if node.op != "Custom" else ():
         if node.attrs.get(key, "").strip().lstrip("+-").strip("0.L") == "" and key in node.attrs:
             raise ValueError(f"it is damaged: {node.name!r} has {key}=0, which must be at least 1")
+    if version >= mxnet2.VERSION:
+        mxnet2.respell(node)
     old = node.op
-    node.op = _registered_name(node)
+    node.op = _registered_name(node, version)
     if version < 905 and node.op in ("argmax", "argmin") and node.attrs.get("axis") == "-1":
         del node.attrs["axis"]  # it meant "all axes"
     # Gluon builds the backward pass even for inference, and fails on these two as they stand.
@@ -115,7 +118,7 @@ def _clean_variable(node: Node) -> None:
         raise ValueError(f"it is damaged: the variable {node.name!r} is malformed")
 
 
-def _registered_name(node: Node) -> str:
+def _registered_name(node: Node, version: int) -> str:
     op = node.op
     if op in _PYTHON_CALLBACKS:
         raise UnknownOperator(
@@ -124,10 +127,11 @@ def _registered_name(node: Node) -> str:
     spellings = (_RENAMED.get(op, op), op, f"_contrib_{op}", op.removeprefix("_contrib_"))
     name = next(filter(None, map(canonical_name, spellings)), None)
     if name is None:
+        origin = "new in MXNet 2, or " * (version >= mxnet2.VERSION)
         raise UnknownOperator(
             f"the operator {op!r}",
             f"is not registered in MXNet {mx.__version__}; "
-            "it is a custom operator from a fork, plugin or library",
+            f"it is {origin}a custom operator from a fork, plugin or library",
         )
     if name == "Custom" and not slot_names(Node(name, node.name, _without_count(node.attrs))):
         raise UnknownOperator(

@@ -16,7 +16,7 @@ from mxamp.convert.planning import with_float32_sums
 
 def load_model(
     symbol_path: PathLike,
-    params_path: PathLike,
+    params_path: PathLike | None = None,
     ctx: Context | Sequence[Context] | None = None,
     *,
     until: str | Iterable[str] = (),
@@ -31,8 +31,8 @@ def load_model(
     never changes a converted model.
 
     Args:
-        symbol_path: The symbol file, from any version of MXNet.
-        params_path: The parameter file.
+        symbol_path: The symbol file from any version of MXNet, a checkpoint prefix, or an archive.
+        params_path: The parameter file; by default that of the last epoch.
         ctx: The device or devices for the parameters; by default the current context.
         until: Layers at which to cut the graph; they become its outputs.
         inference: Turn a training graph into its deployed form, without labels and their losses.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
 
 from mxamp._mxnet.arrays import value_count
 from mxamp._mxnet.dtypes import dtype_of
@@ -13,6 +12,7 @@ from mxamp._util.messages import some
 from mxamp._version import VERSION
 from mxamp.checkpoint import upgrade
 from mxamp.checkpoint.deployment import for_inference, unresolved_labels
+from mxamp.checkpoint.file_kinds import ModelFile
 from mxamp.checkpoint.files import read_model
 from mxamp.checkpoint.labels import is_label, state_names
 from mxamp.checkpoint.model import Reading
@@ -31,7 +31,7 @@ from mxamp.tools.preparation import cpu_only_note, size_of
 def inspect_checkpoint(symbol: PathLike, params: PathLike | None, reading: Reading) -> Inspection:
     """A graph is described even if it has no parameter file, or operators that MXNet lacks."""
     try:
-        paths: tuple[Path, ...] = locate(symbol, params)
+        paths: tuple[ModelFile, ...] = locate(symbol, params)
     except NoParameterFile as missing:
         paths = (missing.graph,)
     unloadable: list[str] = []

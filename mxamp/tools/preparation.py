@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from mxamp._mxnet import LowDtype
@@ -15,6 +14,7 @@ from mxamp._mxnet.dtypes import low_dtype
 from mxamp._util.messages import brief, some
 from mxamp.casting.exclusion import Excluded
 from mxamp.casting.policy import make_policy
+from mxamp.checkpoint.file_kinds import ModelFile, byte_count
 from mxamp.checkpoint.model import Model
 from mxamp.convert.converter import Converter
 from mxamp.graph.ir import Graph
@@ -61,13 +61,13 @@ def checked_settings(
     return Settings(name, target or ("cpu" if for_scope else "gpu"), tolerance, exclude, for_scope)
 
 
-def source_of(paths: tuple[Path, Path]) -> dict[str, str]:
+def source_of(paths: tuple[ModelFile, ModelFile]) -> dict[str, str]:
     """A report's `source`."""
     return {"symbol": str(paths[0]), "params": str(paths[1])}
 
 
-def size_of(paths: Iterable[Path]) -> int:
-    return sum(path.stat().st_size for path in paths)
+def size_of(paths: Iterable[ModelFile]) -> int:
+    return sum(map(byte_count, paths))
 
 
 @contextmanager
