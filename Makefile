@@ -43,8 +43,9 @@ bench: .venv-bench/installed
 test-horovod: .venv-horovod/installed
 	.venv-horovod/bin/python -m pytest -m horovod tests/training/test_distributed.py
 
-# GluonCV refuses to be imported beside PyTorch 2, so the test that needs PyTorch runs elsewhere.
+# GluonCV refuses to be imported beside PyTorch 2, so whatever needs PyTorch runs elsewhere.
 test-ecosystem: .venv-ecosystem/installed .venv-bench/transformers.installed
+	MXAMP_TORCH_PYTHON=$(CURDIR)/.venv-bench/bin/python \
 	.venv-ecosystem/bin/python -m pytest -m ecosystem tests/ecosystem --ignore $(ENCODER_TEST)
 	.venv-bench/bin/python -m pytest -m ecosystem $(ENCODER_TEST)
 

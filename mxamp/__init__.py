@@ -26,6 +26,7 @@ from mxamp.scaling.scaler import LossScaler
 from mxamp.tools.audit import audit
 from mxamp.tools.explain import explain
 from mxamp.tools.export import export_onnx
+from mxamp.tools.export_torch import export_torch
 from mxamp.tools.migrate import migrate
 from mxamp.tools.monitor import Monitor
 from mxamp.training.diagnosing import diagnose
@@ -61,6 +62,7 @@ __all__ = [
     "diagnose",
     "explain",
     "export_onnx",
+    "export_torch",
     "init",
     "init_module",
     "init_trainer",

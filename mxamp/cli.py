@@ -25,6 +25,7 @@ from mxamp.report.text import as_json, as_text, inspection_text
 from mxamp.tools.audit import audit
 from mxamp.tools.check import check
 from mxamp.tools.export import export_onnx
+from mxamp.tools.export_torch import export_torch
 from mxamp.tools.info import facts, operator_facts, thread_advice
 from mxamp.tools.inspection import inspect_checkpoint
 from mxamp.tools.migrate import migrate
@@ -103,8 +104,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_model_arguments(convert)
     _add_model_arguments(add("audit", _audit, "Show what float16 would do to each layer."))
-    export = add("export", _export, "Write a checkpoint as ONNX, and verify it in onnxruntime.")
-    export.add_argument("-o", "--output", required=True, metavar="FILE.onnx", help="what to write")
+    export = add("export", _export, "Write a checkpoint as ONNX or PyTorch, and verify it there.")
+    export.add_argument(
+        "-o", "--output", required=True, metavar="PATH", help="the ONNX file, or the folder"
+    )
+    export.add_argument(
+        "--to",
+        choices=("onnx", "torch"),
+        default="onnx",
+        help="torch writes a trainable model.py and model.safetensors (default: onnx)",
+    )
     _add_model_arguments(export, is_export=True)
     export.add_argument(
         "--integer-inputs",
@@ -161,10 +170,15 @@ def _add_model_arguments(parser: argparse.ArgumentParser, is_export: bool = Fals
         "--tolerance",
         type=float,
         default=None if is_export else 0.01,
-        help=f"largest relative error (default: 0.01{', and 1e-4 for float32' * is_export})",
+        help=f"largest relative error (default: 0.01{'; float32 1e-4; int8 0.1' * is_export})",
     )
-    dtypes = ["float16", "bfloat16"] + ["float32"] * is_export
-    add("--dtype", choices=dtypes, default="float16", help="(default: float16)")
+    dtypes = ["float16", "bfloat16"] + ["float32", "int8"] * is_export
+    add(
+        "--dtype",
+        choices=dtypes,
+        default=None if is_export else "float16",
+        help=f"(default: float16{', and float32 for --to torch' * is_export})",
+    )
     add(
         "--exclude",
         action="append",
@@ -213,7 +227,11 @@ def _convert(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     options = {key: getattr(arguments, key) for key in ("output", "integer_inputs", "fixed_size")}
-    return _status(_report(export_onnx, arguments, **options), arguments)
+    is_torch = arguments.to == "torch"
+    arguments.dtype = arguments.dtype or ("float32" if is_torch else "float16")
+    return _status(
+        _report(export_torch if is_torch else export_onnx, arguments, **options), arguments
+    )
 
 
 def _inspect(arguments: argparse.Namespace) -> int:

@@ -25,6 +25,10 @@ def children(block: Any) -> Iterable[Any]:
     return block._children.values()
 
 
+def named_children(block: Any) -> Iterable[tuple[str, Any]]:
+    return block._children.items()
+
+
 def descendants(block: Block) -> Iterator[Block]:
     """`block` first. One that is used in several places comes several times."""
     yield block

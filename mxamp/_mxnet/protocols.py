@@ -91,6 +91,7 @@ class Symbol(Protocol):
 class Parameter(Protocol):
     name: str
     grad_req: str
+    lr_mult: float
     shape: tuple[int, ...]
     dtype: Any
 

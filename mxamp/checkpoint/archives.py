@@ -99,8 +99,9 @@ class _Contents:
             with open(archive, "rb") as file:
                 self._read(file, file_kinds.kind_of(archive, "archive"), "", 1)
         except DAMAGE as error:
+            cause = str(error).partition(":\n")[0]  # tarfile goes on to list each way that it tried
             raise ModelFileError(
-                f"cannot read {archive} as a tar or zip archive: {error}"
+                f"cannot read {archive} as a tar or zip archive: {cause}"
             ) from error
 
     def _read(self, file: IO[bytes], kind: str, folder: str, depth: int) -> None:

@@ -17,6 +17,7 @@ _TAKE_SCORES = ("CTCLoss", "softmax_cross_entropy")  # they apply a softmax them
 _LOSS_ARITHMETIC = ("log", "negative", "_rminus_scalar", "_plus_scalar", "clip", "_maximum_scalar")
 _WEIGHTED = ("Convolution", "Deconvolution", "FullyConnected", "RNN")
 _MAX_CUTS = 8
+_STOP_ATTR = "__mxamp_stops_gradient__"
 _TARGET, _DETECTION = "_contrib_MultiBoxTarget", "_contrib_MultiBoxDetection"
 
 
@@ -106,14 +107,24 @@ def for_inference(graph: Graph, params: Collection[str]) -> tuple[Graph, list[st
     if not heads:
         raise ValueError("every output is a loss with no prediction before it; give --until LAYER")
 
-    def unwrap(_: Entry, node: Node) -> None:
+    def unwrap(old: Entry, node: Node) -> None:
         if node.op in _WRAPPERS:
-            node.op, node.attrs = "_copy", {}
+            # On an output, BlockGrad only says that it is no loss.
+            is_inner = node.op == "BlockGrad" and old not in heads
+            node.op, node.attrs = (
+                "_copy",
+                {**node.hidden_attrs, _STOP_ATTR: "1"} if is_inner else {},
+            )
 
     graph = rewritten(Graph(list(heads) if labelled else kept, graph.attrs), unwrap)
     after = [head.node.name for head in graph.heads]
     note = f"For inference, the outputs {some(before, 8)} became {some(after, 8)}."
     return graph, [note] * (before != after)
+
+
+def stops_gradient(node: Node) -> bool:
+    """Also after `for_inference`, for an export that is trained further."""
+    return node.op == "BlockGrad" or _STOP_ATTR in node.attrs
 
 
 def unresolved_labels(graph: Graph, params: Collection[str]) -> list[str]:

@@ -37,8 +37,8 @@ def with_group_norms_by_channel(graph: Graph) -> Graph:
         def normalized(x: Symbol, gamma: Symbol, beta: Symbol) -> list[Symbol]:
             eps = node.attrs.get("eps", 1e-5)
             y = S.GroupNorm(x, S.ones(groups), S.zeros(groups), num_groups=groups, eps=eps)
-            y = S.broadcast_mul(y.reshape((0, 0, -1)), gamma.reshape((1, -1, 1)))
-            y = S.broadcast_add(y, beta.reshape((1, -1, 1)))
+            y = S.broadcast_mul(S.reshape(y, (0, 0, -1)), S.reshape(gamma, (1, -1, 1)))
+            y = S.broadcast_add(y, S.reshape(beta, (1, -1, 1)))
             return [S.reshape_like(y, x)]
 
         (result,) = built(node.name, normalized, node.inputs)

@@ -45,12 +45,12 @@ class Axes:
             before = {entry: x for entry, x in self._shapes.items() if entry.node not in after}
             self._with_other_data = self.infer(shapes, other_data=True) or before
         self._pins: set[tuple[Entry, int]] = set()
-        self._candidates = self._find_dimensions() if dynamic else []
+        self.candidates = self._find_dimensions() if dynamic else []
 
     @property
     def dimensions(self) -> list[Dimension]:
         """Those that change no pinned extent. Final once the graph is translated."""
-        return [d for d in self._candidates if not any(self._moves(d, *pin) for pin in self._pins)]
+        return [d for d in self.candidates if not any(self._moves(d, *pin) for pin in self._pins)]
 
     def shape(self, entry: Entry) -> Shape:
         if entry not in self._shapes:
@@ -70,7 +70,7 @@ class Axes:
     def follow(self, entry: Entry, axis: int) -> tuple[int, Axis | None]:
         """An extent as a multiple of an input's, or else pinned."""
         extent = self.shape(entry)[axis]
-        moving = [d for d in self._candidates if self._moves(d, entry, axis)]
+        moving = [d for d in self.candidates if self._moves(d, entry, axis)]
         if len(moving) == 1 and not self._depends_on_data(entry, axis):
             factor = extent // moving[0].extent
             if self._is_multiple(moving[0], factor, entry, axis):
@@ -81,13 +81,13 @@ class Axes:
         self, entry: Entry, axis: int, dimensions: Collection[Dimension] | None = None
     ) -> bool:
         """Whether an extent is the same for all data, at any size of these dimensions."""
-        dimensions = self._candidates if dimensions is None else dimensions
+        dimensions = self.candidates if dimensions is None else dimensions
         is_moved = any(self._moves(each, entry, axis) for each in dimensions)
         return not is_moved and not self._depends_on_data(entry, axis)
 
     def are_alike(self, first: Entry, second: Entry) -> bool:
         """Whether two values have one shape at every size."""
-        others = (table for each in self._candidates for table in each.tables.values())
+        others = (table for each in self.candidates for table in each.tables.values())
         tables = (self._shapes, self._with_other_data, *others)
         return all(first in table and table[first] == table.get(second) for table in tables)
 

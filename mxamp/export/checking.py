@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -15,24 +16,16 @@ from mxamp.export.builder import Builder
 from mxamp.export.draws import check_draw
 from mxamp.export.strict import rounding_after_each_node
 from mxamp.export.translation import Translation
+from mxamp.export.trials import Trial, axes_of, tried, worst
 from mxamp.graph.ir import Graph
-from mxamp.graph.running import shapes_of, to_numpy
+from mxamp.graph.running import to_numpy
 from mxamp.verify import selections
-from mxamp.verify.batching import batch_on_cpu
 from mxamp.verify.comparison import Batches, Comparison, OutputResult, Runner, Runs
-from mxamp.verify.distributions import DrawCheck
+from mxamp.verify.distributions import Draw, DrawCheck
 from mxamp.verify.repeatable import with_steady_loops
 from mxamp.verify.samples import Samples
 
 import numpy
-
-
-class Trial(NamedTuple):
-    """A run with one dimension at its other extent."""
-
-    dimension: Dimension
-    error: float
-    passed: bool
 
 
 class Checked(NamedTuple):
@@ -51,20 +44,21 @@ class Exporter:
     def __init__(
         self, graph: Graph, params: Mapping[str, NDArray], samples: Samples, tolerance: float
     ) -> None:
-        self._graph, self._params = graph, params
+        self.graph, self._params = graph, params
         self._samples, self._tolerance = samples, tolerance
-        self._axes = axes_of(graph, samples)
+        self.axes = axes_of(graph, samples)
         inputs, cuts = samples.model.inputs, selections.cut(graph, detach=False)[1]
-        self._whole = Translation(graph, params, inputs, self._axes)
+        self._whole = Translation(graph, params, inputs, self.axes)
         # The probe is the model as `Comparison` runs it: cut at each selection and each draw.
-        self._probe = Translation(graph, params, inputs, self._axes, cuts) if cuts else None
-        self._probe_axes = self._axes
+        self._probe = Translation(graph, params, inputs, self.axes, cuts) if cuts else None
+        self._probe_axes = self.axes
         if (steady := with_steady_loops(graph)) is not graph:
             self._probe_axes, cuts = (
                 axes_of(steady, samples),
                 selections.cut(steady, detach=False)[1],
             )
             self._probe = Translation(steady, params, inputs, self._probe_axes, cuts)
+        self.written_files: list[tuple[Path, Translation]] = []  # the model, and any probe
         self._computes_in_float16 = any(
             dtype == "float16" and not entry.node.is_variable
             for entry, dtype in graph.infer_types().items()
@@ -72,17 +66,19 @@ class Exporter:
 
     def write(self, path: Path, comparison: Comparison, fixed_size: bool) -> Checked:
         """An axis on which the file fails at another size is fixed, unless it is the batch."""
-        dimensions = [x for x in self._axes.dimensions if x.name == "batch" or not fixed_size]
+        dimensions = [x for x in self.axes.dimensions if x.name == "batch" or not fixed_size]
         notes = list[str]()
         scratch = path.with_name("probe" if not path.name.startswith("probe") else "other")
         while True:
             builder = self._whole.finished(dimensions)
             files, session = written(self._whole, builder, path)
-            whole = _runner(session)
+            whole = runner(session)
             probing, probe = builder, whole
+            self.written_files = [(path, self._whole)]
             if self._probe is not None:
                 probing = self._probe.finished(self._probe_axes.dimensions)
-                probe = _runner(written(self._probe, probing, scratch)[1])
+                probe = runner(written(self._probe, probing, scratch)[1])
+                self.written_files.append((scratch, self._probe))
             self._check_shapes(builder)
             outputs = comparison.outputs_in(whole, probe, self._tolerance)
             if self._computes_in_float16:
@@ -90,17 +86,18 @@ class Exporter:
                 free = whole if self._probe else strict
                 as_written = comparison.outputs_in(free, strict, self._tolerance)
                 outputs = [max(pair, key=itemgetter("error")) for pair in zip(outputs, as_written)]
-            draws = [check_draw(*each, scratch.with_suffix(".draw")) for each in comparison.draws()]
-            if _worst(outputs) > self._tolerance or not all(each["passed"] for each in draws):
+            drawing = partial(_drawing, scratch.with_suffix(".draw"))
+            draws = [check_draw(*each, drawing) for each in comparison.draws()]
+            if worst(outputs) > self._tolerance or not all(each["passed"] for each in draws):
                 return Checked(files, builder, outputs, [], draws, notes, False)
-            tried = list(filter(None, (self._try(each, whole, probe) for each in dimensions)))
-            failed = [each.dimension for each in tried if not each.passed]
+            trials = list(filter(None, (self._try(each, whole, probe) for each in dimensions)))
+            failed = [each.dimension for each in trials if not each.passed]
             is_refused = any(each.name == "batch" for each in failed)
-            good = [each.dimension for each in tried if each.passed]
+            good = [each.dimension for each in trials if each.passed]
             if is_refused or len(good) == len(dimensions):
                 if not any(each.name == "batch" for each in dimensions):
                     notes.append("The graph has its batch size built in, and so has the file.")
-                return Checked(files, builder, outputs, tried, draws, notes, not is_refused)
+                return Checked(files, builder, outputs, trials, draws, notes, not is_refused)
             notes += [
                 f"The axis {each.name!r} is fixed, since onnxruntime differs at {each.other}."
                 for each in failed
@@ -120,31 +117,10 @@ class Exporter:
                     )
 
     def _try(self, dimension: Dimension, whole: Runner, probe: Runner) -> Trial | None:
-        """None if MXNet itself refuses that size, or a block's code makes another graph for it."""
-        model = self._samples.model
-        arrays = {name: to_numpy(self._samples.batches[0][name]) for name in model.inputs}
-        for name, axis in dimension.axes:
-            arrays[name] = numpy.take(arrays[name], range(dimension.other), axis, mode="wrap")
-        if model.holds_for is not None and not model.holds_for(arrays):
-            return None
-        try:
-            comparison = Comparison(self._samples._replace(batches=[batch_on_cpu(model, arrays)]))
-        except AmpError:
-            return None
-        try:
-            error = _worst(comparison.outputs_in(whole, probe, self._tolerance))
-        except AmpError:
-            return Trial(dimension, numpy.inf, False)
-        # The search saw other data. What rounding does to this is no fault of the translation.
-        passed = error <= self._tolerance or (
-            error - comparison.worst_error(self._graph, self._params) <= self._tolerance
-        )
-        return Trial(dimension, error, passed)
+        def rounding(comparison: Comparison) -> float:
+            return comparison.worst_error(self.graph, self._params)
 
-
-def axes_of(graph: Graph, samples: Samples, dynamic: bool = True) -> Axes:
-    model, shapes = samples.model, shapes_of(samples.batches[0])
-    return Axes(graph, {name: shapes[name] for name in model.inputs}, model.read_labels, dynamic)
+        return tried(self._samples, dimension, whole, probe, self._tolerance, rounding)
 
 
 def written(
@@ -159,17 +135,18 @@ def written(
         raise
 
 
+def _drawing(path: Path, graph: Graph, inputs: dict[str, numpy.ndarray], axes: Axes) -> Draw:
+    onnx_file.write(Translation(graph, {}, list(inputs), axes).finished(), path)
+    return partial(onnx_file.Session(path), inputs)
+
+
 def _strict_runner(builder: Builder, path: Path) -> Runner:
     onnx_file.write(rounding_after_each_node(builder), path)
-    return _runner(onnx_file.Session(path, optimize=False))
+    return runner(onnx_file.Session(path, optimize=False))
 
 
-def _runner(session: onnx_file.Session) -> Runner:
+def runner(session: onnx_file.Session) -> Runner:
     def run(batches: Batches) -> Runs:
         return [session({name: to_numpy(x) for name, x in batch.items()}) for batch in batches]
 
     return run
-
-
-def _worst(outputs: Sequence[OutputResult]) -> float:
-    return max(each["error"] for each in outputs)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Callable
 
 from mxamp._mxnet import mx
 from mxamp.checkpoint.upgrade import current_version
-from mxamp.export import onnx_file
 from mxamp.export.axes import Axes
-from mxamp.export.translation import Translation
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.running import Program, from_numpy, shapes_of, to_numpy
 from mxamp.verify.distributions import Draw, DrawCheck, compare_draws
 
 import numpy
 
+Translate = Callable[[Graph, dict[str, numpy.ndarray], Axes], Draw]
 
-def check_draw(node: Node, parameters: Sequence[numpy.ndarray], scratch: Path) -> DrawCheck:
+
+def check_draw(node: Node, parameters: Sequence[numpy.ndarray], translate: Translate) -> DrawCheck:
     """Translate the operator alone, and run it many times on these inputs."""
     inputs = {f"input{number}": values for number, values in enumerate(parameters)}
     variables = [Entry(typed_variable(Node("null", k), v.dtype.name)) for k, v in inputs.items()]
@@ -25,9 +25,7 @@ def check_draw(node: Node, parameters: Sequence[numpy.ndarray], scratch: Path) -
     heads = [Entry(alone, number) for number in range(1 + node.is_set("get_prob"))]
     graph = Graph(heads, {"mxnet_version": ["int", current_version()]})
     axes = Axes(graph, shapes_of(inputs), dynamic=False)
-    onnx_file.write(Translation(graph, {}, list(inputs), axes).finished(), scratch)
-    session = onnx_file.Session(scratch)
-    return compare_draws(node, _in_mxnet(graph, inputs), lambda: session(inputs))
+    return compare_draws(node, _in_mxnet(graph, inputs), translate(graph, inputs, axes))
 
 
 def _in_mxnet(graph: Graph, inputs: dict[str, numpy.ndarray]) -> Draw:

@@ -71,6 +71,17 @@ def write(builder: Builder, path: Path) -> list[Path]:
     return [path, data_path(path)] if data_path(path).exists() else [path]
 
 
+def write_folded(source: Path, path: Path) -> None:
+    """A copy with its constants computed and BatchNorm folded, still in standard operators."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath, options.log_severity_level = str(path), 4
+    # This fusion makes nodes whose names no longer show their layer.
+    onnxruntime.InferenceSession(
+        str(source), options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+    )
+
+
 def evaluate(node: OnnxNode, inputs: Sequence[numpy.ndarray]) -> numpy.ndarray:
     """The first output of one node, by onnx's own evaluator."""
     evaluator = ReferenceEvaluator(_node(node), opsets={"": OPSET})

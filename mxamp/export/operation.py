@@ -20,6 +20,8 @@ Operand = Union[str, int, float, Sequence[int], numpy.ndarray]
 Extent = Union[int, str]
 
 END = 2**63 - 1  # of an axis, for Slice
+# These choose a kernel, a device or a storage format, and never a result.
+HINTS = ("workspace", "cudnn_tune", "cudnn_off", "ctx", "sparse_grad", "forward_stype")
 
 
 class UnknownShape(Unsupported):

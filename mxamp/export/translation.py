@@ -7,12 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import dtype_of
-from mxamp.checkpoint.deployment import downstream
 from mxamp.export.axes import Axes, Dimension
 from mxamp.export.builder import Builder, Initializer, OnnxNode, Port
 from mxamp.export.inference import all_types
-from mxamp.export.obstacles import obstacles, refusal
-from mxamp.export.operation import Operation, Surroundings, UnknownShape
+from mxamp.export.obstacles import first_ones, obstacles, refusal
+from mxamp.export.operation import HINTS, Operation, Surroundings, UnknownShape
 from mxamp.export.registry import TRANSLATORS
 from mxamp.export.simplify import simplified
 from mxamp.graph.attributes import Unsupported
@@ -22,8 +21,6 @@ from mxamp.verify.selections import Cut
 
 import numpy
 
-# These choose a kernel, a device or a storage format, and never a result.
-HINTS = ("workspace", "cudnn_tune", "cudnn_off", "ctx", "sparse_grad", "forward_stype")
 _NODE_IN_COMPLAINT = re.compile(r"(?:node name: |with name '|[Nn]ode \()([^\s')]+)")
 
 
@@ -66,7 +63,7 @@ class Translation:
                 computed[entry] = values[entry.output]
                 self._values[entry] = choices.get(entry, computed[entry])
         if problems or unshaped:
-            raise ValueError(refusal(graph, {**problems, **_first_ones(graph, unshaped, problems)}))
+            raise ValueError(refusal(graph, {**problems, **first_ones(graph, unshaped, problems)}))
         self._inputs.update({name: entry for entry, name in choices.items()})
         heads = [(head, self._values[head]) for head in graph.heads]
         for cut in cuts:
@@ -93,6 +90,10 @@ class Translation:
             if all(self._axes.is_fixed(entry, axis, dimensions) for axis in axes)
         }
         return simplified(builder, fixed)
+
+    def layer_of(self, name: str) -> str:
+        """The layer that an ONNX node came from, if it is one of this translation."""
+        return self._origins[name].name if name in self._origins else name
 
     def explanation(self, complaint: str) -> str | None:
         """A refusal for the layer that a complaint of onnx or onnxruntime names, if any."""
@@ -133,15 +134,3 @@ class Translation:
         if output in self._graph_heads:
             self._axes.shape(output)  # the file has to declare it
         return [result] if isinstance(result, str) else result
-
-
-def _first_ones(
-    graph: Graph, unshaped: Mapping[Node, str], problems: Collection[Node]
-) -> dict[Node, str]:
-    """A shape is unknown in all that follows its cause, which is not worth reporting."""
-    after = downstream(graph, [*unshaped, *problems])
-    return {
-        node: text
-        for node, text in unshaped.items()
-        if after.isdisjoint(entry.node for entry in node.inputs)
-    }

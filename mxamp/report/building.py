@@ -9,10 +9,11 @@ from mxamp._version import VERSION
 from mxamp.convert.converter import Converter
 from mxamp.graph.running import shapes_of
 from mxamp.numerics.ranges import Range
-from mxamp.report.schema import REPORT_FORMAT, Command, LayerRow, Report
+from mxamp.report.schema import REPORT_FORMAT, Command, KeptLayer, LayerRow, Report
 from mxamp.verify.comparison import Comparison, OutputResult
 from mxamp.verify.layer_ranges import LayerRanges
 from mxamp.verify.samples import Samples
+from mxamp.verify.search import Reason
 
 WEAK_EVIDENCE = (
     "The input was random, which is weak evidence: real data reaches other magnitudes. "
@@ -52,6 +53,10 @@ def new_report(
         "worst_error": max(each["error"] for each in outputs),
         "outputs": outputs,
     }
+
+
+def kept_layers(reasons: Mapping[str, Reason]) -> list[KeptLayer]:
+    return [{"name": name, "cause": x.cause, "reason": x.text} for name, x in reasons.items()]
 
 
 def layer_rows(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal, TypedDict
 
+from mxamp.export.trials import ParameterCheck, Trial
 from mxamp.numerics.ranges import RangeSummary
 from mxamp.verify.comparison import OutputResult
 from mxamp.verify.distributions import DrawCheck
@@ -55,12 +57,38 @@ class SizeCheck(TypedDict):
     passed: bool
 
 
+def size_checks(trials: Iterable[Trial]) -> list[SizeCheck]:
+    return [
+        {"axis": axis.name, "extent": axis.other, "error": error, "passed": passed}
+        for axis, error, passed in trials
+    ]
+
+
 class OnnxFacts(TypedDict):
     opset: int
     inputs: list[Port]
     outputs: list[Port]
     other_sizes: list[SizeCheck]
     draws: list[DrawCheck]
+
+
+class Int8Facts(TypedDict):
+    method: Literal["static", "dynamic"]
+    calibration_samples: int
+    judged_samples: int
+    is_held_out: bool  # whether none of the judged samples set a range
+    milliseconds: float | None  # for one sample, measured here
+    float32_milliseconds: float | None
+    float32_bytes: int
+
+
+class TorchFacts(TypedDict):
+    version: str  # of the PyTorch that ran the check
+    inputs: list[Port]
+    other_sizes: list[SizeCheck]
+    draws: list[DrawCheck]
+    parameters: list[ParameterCheck]
+    gradient_tolerance: float
 
 
 class Inspection(TypedDict):
@@ -103,7 +131,7 @@ class _EveryReport(TypedDict):
 
 
 class Report(_EveryReport, total=False):
-    # From `migrate` and `export_onnx`.
+    # From `migrate` and the exports.
     float32_layers: list[KeptLayer]
     layer_count: int
     runs: int
@@ -113,6 +141,9 @@ class Report(_EveryReport, total=False):
     size_ratio: float | None
     # From `export_onnx`, once a file has been checked.
     onnx: OnnxFacts
+    int8: Int8Facts
+    # From `export_torch`.
+    torch: TorchFacts
     # From `audit`.
     train_mode: bool
     # From `audit`, and from `migrate` when it writes a page.

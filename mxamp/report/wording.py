@@ -6,7 +6,7 @@ import math
 
 from mxamp._util.messages import count, some
 from mxamp.numerics.ranges import RangeSummary
-from mxamp.report.schema import LayerRow, Port, Report
+from mxamp.report.schema import Int8Facts, LayerRow, Port, Report, SizeCheck
 from mxamp.verify.comparison import OutputResult
 
 OUTPUT_HEADINGS = ("Output", "Error", "Remark")
@@ -21,6 +21,14 @@ def evidence(report: Report) -> str:
         how = f"{dtype} arithmetic emulated on the CPU"
     else:
         how = f"{dtype} weights and float32 arithmetic"
+    if "int8" in report:
+        return _with_sizes(_int8_evidence(report["int8"], kind), report["onnx"]["other_sizes"])
+    if "torch" in report:
+        facts = report["torch"]
+        text = f"Compared with the original on {samples} in PyTorch {facts['version']}."
+        if trained := sum(each["trainable"] for each in facts["parameters"]):
+            text += f" The gradients of {count(trained, 'parameter')} were compared in train mode."
+        return _with_sizes(text, facts["other_sizes"])
     if "onnx" not in report:
         mode = " in train mode" if report.get("train_mode") else ""
         return f"Compared with the original on {samples}{mode}, with {how}."
@@ -28,10 +36,26 @@ def evidence(report: Report) -> str:
         text = f"Compared with the original on {samples}, in onnxruntime and with {how}."
     else:
         text = f"Compared with the original on {samples} in onnxruntime, with {how}."
-    checks = [each for each in report["onnx"]["other_sizes"] if each["passed"]]
-    sizes = ", ".join(f"{each['axis']}={each['extent']}" for each in checks)
     if report["onnx"].get("draws") and all(each["passed"] for each in report["onnx"]["draws"]):
         text += " Its draws have MXNet's distributions."
+    return _with_sizes(text, report["onnx"]["other_sizes"])
+
+
+def _int8_evidence(facts: Int8Facts, kind: str) -> str:
+    text = f"Compared with the original on {count(facts['judged_samples'], kind)} in onnxruntime"
+    if facts["method"] == "dynamic":
+        return f"{text}, with dynamic quantization, which needs no calibration."
+    if facts["is_held_out"]:
+        others = f"{facts['calibration_samples']:,} others"
+        return f"{text}, with static quantization, calibrated on {others}."
+    return (
+        f"{text}, with static quantization. There are too few to hold any back, so the same ones "
+        "calibrated it, and new data may fare worse."
+    )
+
+
+def _with_sizes(text: str, checks: list[SizeCheck]) -> str:
+    sizes = ", ".join(f"{each['axis']}={each['extent']}" for each in checks if each["passed"])
     return f"{text} It also agrees at {sizes}." if sizes else text
 
 
@@ -43,6 +67,8 @@ def written(report: Report) -> list[str]:
     if "onnx" in report:
         lines += [f"Input {_port_text(each)}" for each in report["onnx"]["inputs"]]
         lines += [f"Output {_port_text(each)}" for each in report["onnx"]["outputs"]]
+    elif "torch" in report:
+        lines += [f"Input {_port_text(each)}" for each in report["torch"]["inputs"]]
     elif report["target"] == "gpu":
         lines.append(
             "Plain MXNet runs them on a GPU only. On a CPU, use mxamp.load_model or --target cpu."

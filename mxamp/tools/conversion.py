@@ -9,7 +9,7 @@ from typing import Callable, NamedTuple
 from mxamp._mxnet import NDArray
 from mxamp.graph.ir import Graph
 from mxamp.graph.types import has_low_values
-from mxamp.report.building import layer_rows, new_report, overflow_share
+from mxamp.report.building import kept_layers, layer_rows, new_report, overflow_share
 from mxamp.report.schema import Command, Report
 from mxamp.report.verdicts import conversion_verdict
 from mxamp.tools.preparation import Job, Settings, converter_for
@@ -61,11 +61,7 @@ class Conversion:
                 search, (kept, saved) = stricter, self._attempt(stricter, True, save)
         converter = self._converter
         report = self._report(origin, saved)
-        report["float32_layers"] = [
-            {"name": name, "cause": reason.cause, "reason": reason.text}
-            for name, reason in search.kept.items()
-            if name in kept
-        ]
+        report["float32_layers"] = kept_layers({k: v for k, v in search.kept.items() if k in kept})
         report["verdict"] = conversion_verdict(report)
         if with_layers:
             rows = layer_rows(converter, self._ranges(), kept)

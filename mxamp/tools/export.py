@@ -7,40 +7,43 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Callable, Literal
 
-from mxamp._mxnet import Block, LowDtype, NDArray, mx
+from mxamp._mxnet import Block, LowDtype, NDArray
 from mxamp._mxnet.dtypes import FLOAT32, name_of
 from mxamp._util.files import PathLike, atomic_path
 from mxamp._util.messages import brief
 from mxamp.casting.exclusion import Excluded
-from mxamp.checkpoint.files import read_model
-from mxamp.checkpoint.model import Model, Pooling, Reading, checked_reading
-from mxamp.checkpoint.paths import check_outputs, locate
-from mxamp.checkpoint.tracing import read_block
-from mxamp.convert.block import label_names_of
+from mxamp.checkpoint.model import Model, Pooling, checked_reading
 from mxamp.export.builder import OPSET, Port, data_path
 from mxamp.graph.ir import Graph
-from mxamp.graph.running import shape_mode, to_numpy
-from mxamp.graph.types import has_low_values
 from mxamp.report import schema
+from mxamp.report.building import kept_layers
 from mxamp.report.delivery import delivered
-from mxamp.report.schema import OnnxFacts, Report, Target
+from mxamp.report.schema import OnnxFacts, Report, Target, size_checks
 from mxamp.report.verdicts import conversion_verdict
 from mxamp.tools.conversion import Conversion, Origin, Saved
+from mxamp.tools.export_reading import output_path, read_for_export, refuse_obstacles
 from mxamp.tools.preparation import (
     Job,
     checked_settings,
-    converter_for,
     prepared,
     size_of,
-    source_of,
 )
-from mxamp.tools.progress import progress_bar
-from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, for_block, normalise_data
-from mxamp.verify.samples import prepare_samples, with_integer_inputs
+from mxamp.tools.progress import ProgressBar, progress_bar
+from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, normalise_data
+from mxamp.verify.layer_ranges import measure_ranges
+
+if TYPE_CHECKING:
+    from mxamp.export.checking import Checked, Exporter
+
+_TOLERANCES = {"float16": 0.01, "bfloat16": 0.01, FLOAT32: 1e-4, "int8": 0.1}
+_HIDDEN_WEIGHTS = (
+    "Other tools' quantizers skip weights that are not float32. For int8, use --dtype int8, or "
+    "give them a file from --dtype float32."
+)
 
 
 def export_onnx(
@@ -51,7 +54,7 @@ def export_onnx(
     data: DataArgument = None,
     shapes: ShapesArgument = None,
     tolerance: float | None = None,
-    dtype: LowDtype | Literal["float32"] = "float16",
+    dtype: LowDtype | Literal["float32", "int8"] = "float16",
     exclude: Excluded = (),
     target: Target | None = None,
     report: PathLike | None = None,
@@ -67,14 +70,15 @@ def export_onnx(
     It needs the `onnx` extra. Layers that would break the tolerance stay in float32.
 
     Args:
-        model: A symbol file, a checkpoint prefix, or a HybridBlock, which is left unchanged.
+        model: A symbol file, a checkpoint prefix, an archive, or a HybridBlock, which is left
+            unchanged.
         params: The parameter file; by default that of the last epoch. After a block, the output.
         output: Required: the file to write. Past 2 GB the weights go to `{output}.data`.
         data: Preprocessed samples: an array, a .npy or .npz path, or a dict of those by input name.
         shapes: Asks for random input instead, which is weak evidence: a shape, or a dict of them.
-        tolerance: The largest relative error accepted in any sample; by default 0.01, and 1e-4
-            for float32.
-        dtype: "float16", "bfloat16" or "float32".
+        tolerance: The largest relative error accepted in any sample; by default 0.01, 1e-4 for
+            float32, and 0.1 for int8.
+        dtype: "float16", "bfloat16", "float32" or "int8".
         exclude: Blocks, layer names or `*` patterns that stay float32.
         target: "cpu", the default, only stores the weights in `dtype`; "gpu" computes in it.
         report: The path of an HTML page to write.
@@ -106,100 +110,103 @@ def export_onnx(
     """
     from mxamp.export import onnx_file  # noqa: F401 (first, to say what to install)
 
-    if isinstance(model, mx.gluon.Block):
-        if params is not None and output is not None:
-            raise TypeError("a block has its own parameters; give only the output")
-        output = params if output is None else output
-    elif not isinstance(model, (str, os.PathLike)):
-        raise TypeError(f"export_onnx takes a path or a HybridBlock, got {type(model).__name__}")
-    if not isinstance(output, (str, os.PathLike)):
-        raise TypeError("export_onnx needs `output`, the path of the file to write")
-    if os.path.basename(output) in ("", ".", ".."):
-        raise ValueError(f"the output {os.fspath(output)!r} needs a name, as in out/model.onnx")
-    is_float32 = _is_float32(dtype)
-    if tolerance is None:
-        tolerance = 1e-4 if is_float32 else 0.01
-    low: LowDtype = "float16" if dtype == "float32" or is_float32 else dtype
+    path = output_path("export_onnx", model, params, output)
+    name = _dtype_name(dtype)
+    tolerance = _TOLERANCES[name] if tolerance is None else tolerance
+    if name == "int8" and target == "gpu":
+        raise ValueError("an int8 file is for onnxruntime on a CPU; leave out the target")
+    low: LowDtype = "bfloat16" if name == "bfloat16" else "float16"
     settings = checked_settings(low, "cpu" if target is None else target, tolerance, exclude)
     settings = settings._replace(for_scope=False)  # an ONNX file computes as it is written
     reading = checked_reading(until, True, pooling)
-    sample_data, path = normalise_data(data, shapes), Path(output)
+    sample_data = normalise_data(data, shapes)
     written = [path, data_path(path), *([] if report is None else [Path(report)])]
     with progress_bar(progress, 4) as bar:
         bar.step("reading")
-        check_outputs(written, sample_data.files)
-        if isinstance(model, mx.gluon.Block):
-            sample_data = for_block(sample_data, model)
-        subject, origin = _read(model, params, sample_data, written, reading)
-        subject = _in_float32(subject)
-        subject = with_integer_inputs(subject, sample_data) if integer_inputs else subject
-        subject = subject.unfolded()
+        subject, sample_data, origin = read_for_export(
+            model, params, sample_data, written, reading, integer_inputs
+        )
         _refuse_obstacles(subject, sample_data)
         with prepared(subject, sample_data, settings, bar) as job:
             save = _Saver(job, path, tolerance, fixed_size)
             conversion = Conversion("export", job, settings, bar)
-            if is_float32:
+            if name == "int8":
+                result = _in_int8(conversion, origin, save, job, tolerance, bar)
+            elif name == FLOAT32:
                 result = conversion.run_in_float32(origin, save)
             else:
                 result = conversion.run(origin, save, report is not None)
     if save.facts is not None:
         result["onnx"] = save.facts
         result["notes"] += save.notes
+        result["notes"] += [_HIDDEN_WEIGHTS] * (result["passed"] and name == low)
         result["verdict"] = conversion_verdict(result)
     return delivered(result, report)
 
 
-def _is_float32(dtype: object) -> bool:
+def _dtype_name(dtype: object) -> str:
     name = None
     with suppress(TypeError):
         name = name_of(dtype)
-    if name not in ("float16", "bfloat16", FLOAT32):
-        raise ValueError(f"dtype must be 'float16', 'bfloat16' or 'float32', got {brief(dtype)}")
-    return name == FLOAT32
+    if name not in _TOLERANCES:
+        raise ValueError(
+            f"dtype must be 'float16', 'bfloat16', 'float32' or 'int8', got {brief(dtype)}"
+        )
+    return name
 
 
-def _read(
-    model: PathLike | Block,
-    params: PathLike | None,
-    data: SampleData,
-    outputs: list[Path],
-    reading: Reading,
-) -> tuple[Model, Origin]:
-    if isinstance(model, (str, os.PathLike)):
-        paths = locate(model, params)
-        check_outputs(outputs, paths)
-        return read_model(*paths, reading), Origin(source_of(paths), size_of(paths))
-    subject, _ = read_block(model, data.input_count, data.example, label_names_of(model))
-    subject = subject.read_as(reading)
-    size = sum(to_numpy(array).nbytes for array in subject.params.values())
-    return subject, Origin({"block": model.name}, size)
+def _in_int8(
+    conversion: Conversion,
+    origin: Origin,
+    save: _Saver,
+    job: Job,
+    tolerance: float,
+    bar: ProgressBar,
+) -> Report:
+    """The float32 file is written and checked first, and then quantized."""
+    from mxamp.export.int8.checking import Quantized, quantized
 
+    found: list[Quantized] = []
 
-def _in_float32(model: Model) -> Model:
-    """A model that is in low precision already is judged against its weights, not its rounding."""
-    if not has_low_values(model.graph):
-        return model
-    with shape_mode(model.numpy_shapes):
-        converter = converter_for(model, "float16", "cpu")
-        params = converter.storage.wide_arrays()
-    note = "The model is in low precision already; the original here is its float32 reading."
-    return replace(model, graph=converter.plain, params=params, notes=(*model.notes, note))
+    def on_run() -> None:
+        bar.expect(1)
+        bar.step("quantizing")
+
+    def refine(exporter: Exporter, plain: Checked) -> Checked:
+        samples, converter, excluded, comparison = job
+        ranges = partial(measure_ranges, converter, samples)
+        found.append(
+            quantized(exporter, plain, samples, comparison, excluded, ranges, tolerance, on_run)
+        )
+        return found[0].checked
+
+    save.refine = refine
+    report = conversion.run_in_float32(origin, save)
+    for result in found:
+        low, wide = result.milliseconds or (None, None)
+        report["dtype"], report["layer_count"], report["runs"] = (
+            "int8",
+            result.layer_count,
+            result.runs,
+        )
+        report["float32_layers"] = kept_layers(result.kept)
+        report["int8"] = {
+            "method": result.method,
+            "calibration_samples": result.calibrated_on,
+            "judged_samples": result.judged_on,
+            "is_held_out": result.is_held_out,
+            "milliseconds": low,
+            "float32_milliseconds": wide,
+            "float32_bytes": result.float32_bytes,
+        }
+    return report
 
 
 def _refuse_obstacles(model: Model, data: SampleData) -> None:
-    """Before anything runs, and with or without samples, though those may show further ones."""
-    from mxamp.export.checking import axes_of
-    from mxamp.export.obstacles import obstacles, refusal
+    from mxamp.export.obstacles import obstacles
     from mxamp.export.translation import Translation
 
-    with shape_mode(model.numpy_shapes):
-        if problems := obstacles(model.graph):
-            try:
-                samples = prepare_samples(model, data)
-            except ValueError:
-                raise ValueError(refusal(model.graph, problems)) from None
-            graph = samples.model.graph
-            Translation(graph, {}, (), axes_of(graph, samples, dynamic=False))
+    refuse_obstacles(model, data, obstacles, Translation, "ONNX")
 
 
 class _Saver:
@@ -207,6 +214,8 @@ class _Saver:
         self._job, self._path, self._tolerance, self._fixed_size = job, path, tolerance, fixed_size
         self.facts: OnnxFacts | None = None
         self.notes: list[str] = []
+        # What becomes of a file that has passed, before it is put in place.
+        self.refine: Callable[[Exporter, Checked], Checked] = lambda _, checked: checked
 
     def __call__(self, graph: Graph, params: Mapping[str, NDArray]) -> Saved:
         try:
@@ -226,15 +235,13 @@ class _Saver:
             checked = exporter.write(
                 Path(folder, self._path.name), self._job.comparison, self._fixed_size
             )
+            checked = self.refine(exporter, checked) if checked.passed else checked
             self.notes = checked.notes
             self.facts = {
                 "opset": OPSET,
                 "inputs": list(map(_described, checked.builder.inputs)),
                 "outputs": list(map(_described, checked.builder.outputs)),
-                "other_sizes": [
-                    {"axis": axis.name, "extent": axis.other, "error": error, "passed": passed}
-                    for axis, error, passed in checked.trials
-                ],
+                "other_sizes": size_checks(checked.trials),
                 "draws": checked.draws,
             }
             if not checked.passed:

@@ -113,7 +113,7 @@ class Comparison:
         There the selections are not MXNet's own, so each is repeated here on the same input.
         """
         free = whole(self._batches)
-        guided = probe(self._with_choices()) if self._cuts or self._steadied else free
+        guided = probe(self.with_choices()) if self._cuts or self._steadied else free
         results = self._results(guided, free)
         picking = (each for each in self._cuts if not each.is_draw)
         faults = {each.node: selections.fault(each, guided, tolerance) for each in picking}
@@ -193,11 +193,11 @@ class Comparison:
     def _run_on_choices(self, graph: Graph, params: Mapping[str, NDArray]) -> tuple[_Form, Runs]:
         """The form that is furthest off, and its runs."""
         graph, _ = selections.cut(without_loss_layers(graph), detach=True)
-        batches = self._with_choices()
+        batches = self.with_choices()
         runs = [(form, self._run(form, graph, params, batches)) for form in self._forms]
         return max(runs, key=lambda each: max(self._errors(each[1]))) if runs[1:] else runs[0]
 
-    def _with_choices(self) -> Batches:
+    def with_choices(self) -> Batches:
         """The samples, each with what the original selected."""
         places = {name: place for each in self._cuts for name, place in each.outputs.items()}
         return [

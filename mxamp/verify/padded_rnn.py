@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from mxamp._mxnet import Symbol, mx
 from mxamp.graph.ir import Node
 
-_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 def padded_rnn(node: Node, x: Symbol, packed: Symbol, *others: Symbol) -> list[Symbol]:
@@ -42,7 +42,7 @@ def _by_layer(node: Node, packed: Symbol, directions: int) -> list[Symbol]:
     """
     S, size, layers = mx.sym, int(node.attrs["state_size"]), int(node.attrs["num_layers"])
     projection = int(node.attrs.get("projection_size", "None").replace("None", "0"))
-    rows, width = _GATES[node.attrs["mode"]] * size, projection or size
+    rows, width = GATES[node.attrs["mode"]] * size, projection or size
     weights = directions * (rows * (directions + 1) * width + projection * size)
     biases = directions * 2 * rows
 

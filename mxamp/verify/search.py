@@ -23,8 +23,60 @@ class Reason(NamedTuple):
     text: str
 
 
-class Search:
+_ALONE = Reason("sensitive", "the outputs are sensitive to its rounding")
+_IN_A_GROUP = Reason(
+    "sensitive", "one of a group whose rounding adds up to more than the tolerance"
+)
+
+
+class Bisection:
     """`error_of` runs the model with the given layers in float32."""
+
+    def __init__(self, error_of: Callable[[Collection[str]], float], tolerance: float) -> None:
+        self._error_of, self._tolerance = error_of, tolerance
+        self.errors: dict[frozenset[str], float] = {}  # of each run
+        self.kept: dict[str, Reason] = {}
+        self.budget = 0
+
+    def passes(self, more: Collection[str] = ()) -> bool:
+        key = frozenset((*self.kept, *more))
+        if key not in self.errors:
+            self.errors[key] = self._error_of(key)
+        return self.errors[key] <= self._tolerance
+
+    def closest_with(self, layers: Collection[str]) -> Collection[str]:
+        """The layers kept in the best run that converted any of these."""
+        runs = [kept for kept in self.errors if not kept.issuperset(layers)]
+        return min(runs, key=self.errors.__getitem__, default=self.kept)
+
+    def keep_culprits(
+        self,
+        suspects: Sequence[str],
+        guess: int = 0,
+        reason: Callable[[str], Reason | None] = lambda _: None,
+    ) -> None:
+        """The likeliest come first. `guess` is how many of them are probably enough."""
+        # Keeping all of `suspects` is known to be enough, and keeping none is not.
+        while suspects:
+            low, high = 0, len(suspects)
+            while high - low > 1 and len(self.errors) < self.budget:
+                middle = guess if low < guess < high else (low + high) // 2
+                low, high = (low, middle) if self.passes(suspects[:middle]) else (middle, high)
+            if high - low > 1:
+                suspects = suspects[:high]
+                break
+            self.kept[suspects[low]] = reason(suspects[low]) or _ALONE
+            suspects = suspects[:low]
+            if len(self.errors) >= self.budget:
+                break
+            if self.passes():
+                return
+        for name in suspects:
+            self.kept[name] = reason(name) or _IN_A_GROUP
+
+
+class Search(Bisection):
+    """The search for float16 and bfloat16."""
 
     def __init__(
         self,
@@ -33,11 +85,8 @@ class Search:
         measure: Callable[[], dict[str, LayerRanges]],
         tolerance: float,
     ) -> None:
-        self._converter, self._error_of, self._measure = converter, error_of, measure
-        self._tolerance, self._dtype = tolerance, converter.policy.dtype
-        self.errors: dict[frozenset[str], float] = {}  # of each run
-        self.kept: dict[str, Reason] = {}
-        self.budget = 0
+        super().__init__(error_of, tolerance)
+        self._converter, self._measure, self._dtype = converter, measure, converter.policy.dtype
 
     def run(self, excluded: Collection[str]) -> bool:
         """Fill `kept`. False if the tolerance leaves no layer to convert."""
@@ -50,26 +99,18 @@ class Search:
         for name, weight in converter.overflowing().items():
             text = self._too_large(f"its parameter {weight}", converter.storage.too_large[weight])
             self.kept.setdefault(name, Reason("weight_overflow", text))
-        if not self._passes():
+        if not self.passes():
             ranges = self._measure()
             if converter.compute_low:
                 self._keep_overflowing(candidates, ranges)
-            if not self._passes():
+            if not self.passes():
                 self._keep_sensitive([name for name in candidates if name not in self.kept], ranges)
         is_all_kept = all(name in self.kept for name in candidates)
-        return not is_all_kept and self._passes()
+        return not is_all_kept and self.passes()
 
     def closest(self) -> Collection[str]:
         """The layers kept in the best run that converted anything."""
-        layers = set(self._converter.convertible())
-        runs = [kept for kept in self.errors if not layers <= kept]
-        return min(runs, key=self.errors.__getitem__, default=self.kept)
-
-    def _passes(self, more: Collection[str] = ()) -> bool:
-        key = frozenset((*self.kept, *more))
-        if key not in self.errors:
-            self.errors[key] = self._error_of(key)
-        return self.errors[key] <= self._tolerance
+        return self.closest_with(self._converter.convertible())
 
     def _keep_overflowing(self, names: Sequence[str], ranges: dict[str, LayerRanges]) -> None:
         for name in names:
@@ -87,37 +128,17 @@ class Search:
         suspects = sorted(names, key=lambda name: -errors[name] if errors[name] > unusual else 0)
         guess = sum(errors[name] > unusual for name in names)
 
-        def keep(name: str, is_isolated: bool) -> None:
+        def reason(name: str) -> Reason | None:
             what, values = worst[name]
-            if errors[name] > unusual:
-                text = (
-                    f"its {what} is too small for {self._dtype}: at most {values.largest:.3g}, "
-                    f"and {values.flushed / values.count:.0%} of it flushes to zero"
-                )
-                self.kept[name] = Reason("underflow", text)
-            elif is_isolated:
-                self.kept[name] = Reason("sensitive", "the outputs are sensitive to its rounding")
-            else:
-                text = "one of a group whose rounding adds up to more than the tolerance"
-                self.kept[name] = Reason("sensitive", text)
+            if errors[name] <= unusual:
+                return None
+            text = (
+                f"its {what} is too small for {self._dtype}: at most {values.largest:.3g}, "
+                f"and {values.flushed / values.count:.0%} of it flushes to zero"
+            )
+            return Reason("underflow", text)
 
-        # Keeping all of `suspects` is known to be enough, and keeping none is not.
-        while suspects:
-            low, high = 0, len(suspects)
-            while high - low > 1 and len(self.errors) < self.budget:
-                middle = guess if low < guess < high else (low + high) // 2
-                low, high = (low, middle) if self._passes(suspects[:middle]) else (middle, high)
-            if high - low > 1:
-                suspects = suspects[:high]
-                break
-            keep(suspects[low], is_isolated=True)
-            suspects = suspects[:low]
-            if len(self.errors) >= self.budget:
-                break
-            if self._passes():
-                return
-        for name in suspects:
-            keep(name, is_isolated=False)
+        self.keep_culprits(suspects, guess, reason)
 
     def _most_disturbed(self, name: str, ranges: LayerRanges) -> tuple[str, Range]:
         layer = self._converter.layers[name]

@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import mxamp
 from mxamp import audit, export_onnx
 from mxamp.cli import main
 from mxamp.export import onnx_file
@@ -281,3 +282,34 @@ def test_an_extent_that_python_code_reads_is_not_dynamic():
     net = Wrapped(lambda F, dense, x: dense(x.sum(axis=1) / x.shape[1]), nn.Dense(3))
     (port,) = exported(net, normal(4, 6, 5), dtype="float32")["onnx"]["inputs"]
     assert port["shape"] == ["batch", 6, 5]
+
+
+class Attention(mx.gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = mx.gluon.nn.LayerNorm(), mx.gluon.nn.LayerNorm()
+        self.q, self.k, self.v, self.out = (mx.gluon.nn.Dense(32, flatten=False) for _ in range(4))
+
+    def hybrid_forward(self, F, x, mask):
+        x = self.before(x)
+        q, k, v = (f(x).reshape((0, 0, 4, 8)).swapaxes(1, 2) for f in (self.q, self.k, self.v))
+        scores = F.batch_dot(q, k, transpose_b=True) / 8**0.5
+        scores = F.broadcast_add(scores, (1 - mask.expand_dims(1).expand_dims(2)) * -1e4)
+        y = F.batch_dot(F.softmax(scores), v).swapaxes(1, 2).reshape((0, 0, 32))
+        return self.after(x + self.out(y))
+
+
+@pytest.mark.slow
+def test_onnxruntimes_optimizer_fuses_attention_with_its_batch_first(tmp_path):
+    pytest.importorskip("sympy")
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    net, path = Attention(), tmp_path / "model.onnx"
+    net.initialize(mx.init.Xavier())
+    data = [np.random.randn(2, 5, 32).astype("float32"), np.float32(np.arange(5) < [[5], [3]])]
+    assert mxamp.export_onnx(net, path, data=data)["passed"]
+    fused = optimize_model(str(path))
+    assert fused.get_fused_operator_statistics()["Attention"] == 1
+    fused.save_model_to_file(str(path))
+    expected = net(*map(mx.nd.array, data)).asnumpy()
+    np.testing.assert_allclose(run_onnx(path, *data)[0], expected, atol=0.01)

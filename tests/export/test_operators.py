@@ -9,9 +9,10 @@ from mxamp.casting import table
 from mxamp.checkpoint.upgrade import current_version
 from mxamp.export.axes import Axes
 from mxamp.export.checking import written
+from mxamp.export.operation import HINTS
 from mxamp.export.operators.elementwise import UNARY
 from mxamp.export.registry import TRANSLATORS
-from mxamp.export.translation import HINTS, Translation
+from mxamp.export.translation import Translation
 from mxamp.export.untranslated import REASONS, reason_for
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.randomness import is_random

@@ -10,7 +10,7 @@ import numpy
 
 @translates("BatchNorm", "BatchNorm_v1", "_contrib_BatchNormWithReLU", "_contrib_SyncBatchNorm")
 def batch_norm(op: Operation) -> str:
-    op.without_effect("momentum", "use_global_stats", "output_mean_var", "ndev", "key")
+    op.without_effect("use_global_stats", "output_mean_var", "ndev", "key")
     x, gamma, *others = op.inputs
     axis, rank = op.axis() if op.text("axis") else 1, op.rank()
     if op.flag("fix_gamma"):
@@ -19,7 +19,8 @@ def batch_norm(op: Operation) -> str:
     is_mixed = op.dtypes[0] != op.dtypes[1]
     x = op.cast(x, op.dtypes[1]) if is_mixed else x
     x = x if axis == 1 else op.swap(x, 1, axis, rank)
-    y = op("BatchNormalization", x, gamma, *others, epsilon=op.number("eps"))
+    settings = {"epsilon": op.number("eps"), "momentum": op.number("momentum")}
+    y = op("BatchNormalization", x, gamma, *others, **settings)
     y = y if axis == 1 else op.swap(y, 1, axis, rank)
     y = op.cast(y) if is_mixed else y
     return op("Relu", y) if op.node.op.endswith("ReLU") else y

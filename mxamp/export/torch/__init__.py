@@ -1,0 +1,1 @@
+"""Writing a model as PyTorch source, and checking that against MXNet."""

@@ -1,0 +1,154 @@
+"""MXNet's gradients in training mode, as the reference for PyTorch's.
+
+They come from single calls, since a graph gets some wrong, such as that of PReLU's slopes. And they
+are in float64: in float32, rounding moves a few values across the kink of a ReLU, and that alone
+changes a deep network's gradients by a percent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.dtypes import FLOAT32, dtype_of
+from mxamp._mxnet.operators import attribute_defaults, call
+from mxamp._util.messages import mxnet_cause
+from mxamp.casting.control import autocast
+from mxamp.checkpoint.deployment import downstream, stops_gradient
+from mxamp.errors import AmpError
+from mxamp.export.axes import Axes
+from mxamp.graph.attributes import attribute_text
+from mxamp.graph.ir import Entry, Graph, Node
+from mxamp.graph.running import from_numpy
+from mxamp.verify.padded_rnn import GATES
+
+import numpy
+
+# MXNet has no float64 kernel for these.
+FLOAT32_ONLY = frozenset(
+    ("InstanceNorm", "Crop", "LRN", "SoftmaxActivation", "GridGenerator")
+).union(
+    f"_contrib_interleaved_matmul_{kind}_{step}"
+    for kind in ("selfatt", "encdec")
+    for step in ("qk", "valatt")
+)
+# These compute what the plain operator does, but need float32, sparse arrays or several devices.
+_PLAIN = {
+    **dict.fromkeys(
+        ("BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU"), "BatchNorm"
+    ),
+    "_contrib_SparseEmbedding": "Embedding",
+    "amp_cast": "Cast",
+}
+
+
+def in_float64(values: numpy.ndarray) -> numpy.ndarray:
+    return values.astype("float64" if values.dtype == FLOAT32 else values.dtype)
+
+
+def gradients_in_mxnet(
+    graph: Graph,
+    axes: Axes,
+    values: Mapping[str, numpy.ndarray],
+    trained: Collection[str],
+    heads: Mapping[int, numpy.ndarray],
+) -> dict[str, numpy.ndarray]:
+    """`heads` has the gradient of some outputs. Dropout keeps everything."""
+    arrays = {name: from_numpy(in_float64(each)) for name, each in values.items()}
+    for name in trained:
+        arrays[name].attach_grad()
+    learning = downstream(graph, [node for node in graph.variables if node.name in trained])
+    types, found = graph.infer_types(), dict[Entry, NDArray]()
+    try:
+        with autocast(enabled=False):
+            for node, outputs in graph.used_outputs().items():
+                with (mx.autograd.record if node in learning else mx.autograd.pause)(True):
+                    if node.is_variable:
+                        results = [arrays[node.name]]
+                    else:
+                        attrs = _attributes(outputs[0], types[outputs[0]], axes)
+                        results = _run(node, [found[entry] for entry in node.inputs], attrs)
+                found.update({entry: results[entry.output] for entry in outputs})
+            if places := [place for place in heads if graph.heads[place].node in learning]:
+                with mx.autograd.record():
+                    ends = [found[graph.heads[place]] for place in places]
+                    parts = [
+                        call("elemwise_mul", end, from_numpy(heads[i]))
+                        for end, i in zip(ends, places)
+                    ]
+                found.clear()
+                mx.autograd.backward(parts)
+            return {name: arrays[name].grad.asnumpy() for name in trained}
+    except mx.MXNetError as error:
+        raise AmpError(
+            f"MXNet cannot compute the original's gradients, so there is nothing to compare "
+            f"PyTorch's with: {mxnet_cause(error)}; cut the model before that layer with --until"
+        ) from error
+
+
+def _attributes(output: Entry, dtype: str, axes: Axes) -> dict[str, Any]:
+    node = output.node
+    attrs: dict[str, Any] = {k: v for k, v in node.attrs.items() if k not in node.hidden_attrs}
+    declared = attribute_defaults(node.op)
+    if "dtype" in declared and dtype == FLOAT32 and node.op != "topk":
+        attrs["dtype"] = "float64"
+    if "ctx" in declared:
+        attrs["ctx"] = "cpu(0)"
+    if not node.inputs and "shape" in declared:  # a first state leaves its batch size open
+        attrs["shape"] = str(axes.shape(output))
+    if node.op in ("Dropout", "RNN"):
+        attrs["p"] = 0
+    if attrs.get("act_type") == "rrelu":
+        bounds = (float(str(attribute_text(node, f"{x}_bound"))) for x in ("lower", "upper"))
+        attrs = {"act_type": "leaky", "slope": sum(bounds) / 2}
+    if node.op in _PLAIN:
+        attrs = {key: x for key, x in attrs.items() if key in attribute_defaults(_PLAIN[node.op])}
+    return attrs
+
+
+def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> list[NDArray]:
+    op = _PLAIN.get(node.op, node.op)
+    if op in FLOAT32_ONLY:
+        inputs = [call("Cast", each, dtype=FLOAT32) for each in inputs]
+    if op == "Embedding":  # it refuses ids that come of a weight
+        inputs = [inputs[0].detach(), inputs[1]]
+    if op == "SequenceLast" and len(inputs) == 1:  # its gradient would read lengths that nobody set
+        axis = int(attrs.get("axis", 0))
+        return [call("sum", call("slice_axis", *inputs, axis=axis, begin=-1, end=None), axis=axis)]
+    if op == "RNN":
+        return _layer_by_layer(node, inputs, attrs)
+    results: Any = call("BlockGrad" if stops_gradient(node) else op, *inputs, **attrs)
+    if node.op == "_contrib_BatchNormWithReLU":
+        results = call("relu", results)
+    return [
+        call("Cast", each, dtype="float64") if dtype_of(each) == FLOAT32 else each
+        for each in (results if isinstance(results, list) else [results])
+    ]
+
+
+def _layer_by_layer(
+    node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]
+) -> list[NDArray]:
+    """In float64, MXNet's RNN gets the gradients wrong if it has several layers."""
+    (x, packed, *states), ways = inputs, 1 + node.is_set("bidirectional")
+    size, layers = int(attrs["state_size"]), int(attrs["num_layers"])
+    rows, settings = ways * GATES[attrs["mode"]] * size, {"num_layers": 1, "state_outputs": True}
+    weights, biases, finals = 0, packed.shape[0] - 2 * rows * layers, []
+
+    def part(array: NDArray, start: int, length: int) -> NDArray:
+        return call("slice_axis", array, axis=0, begin=start, end=start + length)
+
+    def joined(*arrays: NDArray) -> NDArray:
+        return call("Concat", *arrays, dim=0, num_args=len(arrays))
+
+    for layer in range(layers):
+        count = rows * (x.shape[2] + size)
+        own = joined(
+            part(packed, weights, count), part(packed, biases + 2 * rows * layer, 2 * rows)
+        )
+        first = (part(each, layer * ways, ways) for each in states)
+        results: Any = call("RNN", x, own, *first, **{**attrs, **settings})
+        x, weights = results[0], weights + count
+        finals.append(results[1:])
+    return [x, *(joined(*each) for each in zip(*finals))]
