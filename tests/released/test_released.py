@@ -31,7 +31,9 @@ def load(folder):
 def test_every_name_keeps_its_arguments(module, expected):
     today = signatures(importlib.import_module(module))
     for name, parameters in expected["api"][module].items():
-        assert today[name][: len(parameters)] == parameters, name
+        # A required argument may gain a default.
+        kept = [x if "=" in old else x.partition("=")[0] for x, old in zip(today[name], parameters)]
+        assert kept == parameters, name
         assert all("=" in added for added in today[name][len(parameters) :]), name
 
 

@@ -15,7 +15,7 @@ from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import attribute_defaults, call
 from mxamp._util.messages import mxnet_cause
 from mxamp.casting.control import autocast
-from mxamp.checkpoint.deployment import downstream, stops_gradient
+from mxamp.checkpoint.deployment import stops_gradient
 from mxamp.errors import AmpError
 from mxamp.export.axes import Axes
 from mxamp.graph.attributes import attribute_text
@@ -33,6 +33,8 @@ FLOAT32_ONLY = frozenset(
     for kind in ("selfatt", "encdec")
     for step in ("qk", "valatt")
 )
+# MXNet's gradient of these is zero, though their decompositions have one.
+WITHOUT_GRADIENT = ("_contrib_box_decode", "_contrib_box_iou")
 # These compute what the plain operator does, but need float32, sparse arrays or several devices.
 _PLAIN = {
     **dict.fromkeys(
@@ -41,6 +43,7 @@ _PLAIN = {
     "_contrib_SparseEmbedding": "Embedding",
     "amp_cast": "Cast",
 }
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def in_float64(values: numpy.ndarray) -> numpy.ndarray:
@@ -58,7 +61,10 @@ def gradients_in_mxnet(
     arrays = {name: from_numpy(in_float64(each)) for name, each in values.items()}
     for name in trained:
         arrays[name].attach_grad()
-    learning = downstream(graph, [node for node in graph.variables if node.name in trained])
+    learning = {node for node in graph.variables if node.name in trained}
+    for node in graph.nodes:
+        if node.op not in WITHOUT_GRADIENT and any(x.node in learning for x in node.inputs):
+            learning.add(node)
     types, found = graph.infer_types(), dict[Entry, NDArray]()
     try:
         with autocast(enabled=False):
@@ -116,6 +122,11 @@ def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> lis
     if op == "SequenceLast" and len(inputs) == 1:  # its gradient would read lengths that nobody set
         axis = int(attrs.get("axis", 0))
         return [call("sum", call("slice_axis", *inputs, axis=axis, begin=-1, end=None), axis=axis)]
+    if op == "amp_multicast":  # it has no float64 kernel, and here all floats are alike
+        return list(inputs)
+    if attrs.get("act_type") == "selu":  # MXNet's gradient of it is wrong below zero
+        elu = call(op, *inputs, act_type="elu", slope=_SELU_ALPHA)
+        return [call("_mul_scalar", elu, scalar=_SELU_SCALE)]
     if op == "RNN":
         return _layer_by_layer(node, inputs, attrs)
     results: Any = call("BlockGrad" if stops_gradient(node) else op, *inputs, **attrs)

@@ -17,6 +17,7 @@ from mxamp.export.operation import HINTS, Operation, Surroundings, UnknownShape
 from mxamp.export.registry import TRANSLATORS
 from mxamp.export.torch.operators import RULES
 from mxamp.export.torch.program import Code, Program, Value, Weight, live
+from mxamp.export.torch.reference import WITHOUT_GRADIENT
 from mxamp.export.torch.samplers import DISTRIBUTIONS
 from mxamp.export.torch.scopes import Scope
 from mxamp.export.torch.steps import PRIMITIVES, Step
@@ -122,6 +123,7 @@ class _Writer:
             value = results[entry.output]
             if not isinstance(value, Weight):
                 text = value if isinstance(value, str) else program.code(value).text
+                text += ".detach()" * (node.op in WITHOUT_GRADIENT)
                 value = program.named(self.typed(text, entry))
             found[entry] = value
         return found
