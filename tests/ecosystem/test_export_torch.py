@@ -75,7 +75,7 @@ def test_bert(tmp_path):
     net.initialize(mx.init.Normal(0.05))
     report, source = exported(net, tmp_path, sentences(3))
     assert report["torch"]["inputs"][0]["shape"] == ["batch", "length"]
-    assert source.count("= BERTEncoderCell(") == 2
+    assert source.count("= BERTEncoderCell(") == 2 and "self.query_weight" in source
     assert_passes_ruff(tmp_path)
 
 

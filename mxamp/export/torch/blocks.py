@@ -139,7 +139,9 @@ def _name_within(member: Member, scope: Scope) -> str:
         return member.name.removeprefix("_".join(level.label for level in scope))
     labels = [level.label for level in member.scope[len(scope) :]]
     if member.kind in (PARAMETER, BUFFER) or not labels:
-        labels.append(re.sub(r"\d+$", "", member.name.rpartition("_")[2]))
+        labels.append(
+            re.sub(r"\d+$", "", f"{member.name}_".removeprefix(member.scope[-1].prefix)[:-1])
+        )
     return "_".join(labels)
 
 

@@ -28,6 +28,7 @@ class Level(NamedTuple):
     label: str  # in its parent
     kind: str
     call: int = -1  # where only a name shows the block
+    prefix: str = ""  # of the names that the block makes
 
 
 Scope = tuple[Level, ...]
@@ -74,7 +75,7 @@ def _traced(root: Block, input_count: int) -> Graph:
     calls, seen = itertools.count(), {root}
 
     def before(label: str, block: Block, _: object) -> None:
-        levels.append(Level(label, type(block).__name__, next(calls)))
+        levels.append(Level(label, type(block).__name__, next(calls), block.prefix))
         exits.append(stack.enter_context(ExitStack()))
         exits[-1].enter_context(mx.AttrScope(**{_SCOPE_ATTR: json.dumps(levels)}))
 
