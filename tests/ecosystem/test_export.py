@@ -166,3 +166,18 @@ def test_bert(options, tmp_path):
     other = batch(3, 20)
     expected = as_numpy(net(*map(mx.nd.array, other)))
     assert worst_error(run_onnx(tmp_path / "model.onnx", *other), expected) < 0.01
+
+
+@pytest.mark.parametrize("entry", shared_models(with_weights=True))
+def test_a_public_checkpoint_in_int8_is_right_or_refused(entry, tmp_path):
+    files, x = (
+        [SHARED / entry[key] for key in ("symbol", "params")],
+        np.load(SHARED / entry["sample"]),
+    )
+    report = mxamp.export_onnx(*files, tmp_path / "m", data=x, dtype="int8")
+    assert report["passed"] == (tmp_path / "m").exists() and (
+        report["passed"] or "face" in entry["name"]
+    )
+    if report["passed"]:
+        expected = as_numpy(mxamp.load_model(*files)(x))
+        assert worst_error(run_onnx(tmp_path / "m", x), expected) < 0.1

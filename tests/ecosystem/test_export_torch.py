@@ -7,7 +7,7 @@ import mxamp
 import mxnet as mx
 import numpy as np
 import pytest
-from checkpoint.cases import normal
+from checkpoint.cases import SHARED, normal, random_weights, save, shared_models
 from ecosystem.recipes import recipes
 from ecosystem.test_export import vision_model
 from export.torch_runs import assert_passes_ruff, exported, in_torch, needs_torch
@@ -163,3 +163,22 @@ def test_fine_tuning_from_one_file_gives_the_same_losses(kind, tmp_path):
     assert np.mean(expected[-5:]) < 0.7 * np.mean(expected[:5])
     # Rounding moves a few values across the kink of a ReLU, and training amplifies that.
     assert difference < (0.05 if kind == "convolutional" else 1e-3)
+
+
+@pytest.mark.parametrize("entry", shared_models(with_weights=False))
+def test_a_public_checkpoint(entry, tmp_path):
+    graph, until = SHARED / entry["symbol"], []
+    if entry["params"]:
+        params, data = SHARED / entry["params"], np.load(SHARED / entry["sample"])
+    else:
+        symbol, shape = mx.sym.load(str(graph)), (2, *entry["inputs"]["data"][1:])
+        params, data = (
+            save(tmp_path, symbol, random_weights(symbol, data=shape)).params,
+            normal(*shape),
+        )
+    if "box_nms" in graph.read_text():
+        with pytest.raises(ValueError, match="box_nms") as refusal:
+            mxamp.export_torch(graph, params, tmp_path, data=data)
+        until = re.findall(r"--until (\S+)", str(refusal.value))
+    exported(graph, tmp_path, data, params=params, until=until)
+    assert_passes_ruff(tmp_path)

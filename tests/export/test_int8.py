@@ -8,8 +8,7 @@ from mxamp.report.verdicts import conversion_verdict
 import mxnet as mx
 import numpy as np
 import onnx
-import pytest
-from checkpoint.cases import SHARED, as_numpy, normal, shared_models
+from checkpoint.cases import as_numpy, normal
 from export.onnx_runs import run_onnx, worst_error
 from mxnet.gluon import nn, rnn
 
@@ -45,6 +44,7 @@ def test_convolutions_are_calibrated_on_half_of_the_samples(tmp_path):
     assert "calibrated on 17 others" in as_text(report) and "ms against" in report["verdict"]
     assert path.stat().st_size < 0.4 * facts["float32_bytes"]
     assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "page.html"]
+    assert [each.domain for each in onnx.load(path).opset_import] == [""]
     assert_cannot_saturate(path)
     new = normal(5, 3, 12, 12)
     assert 1e-3 < worst_error(run_onnx(path, new), as_numpy(net(mx.nd.array(new)))) < 0.06
@@ -116,20 +116,3 @@ def test_a_float16_file_keeps_the_momentum_and_says_how_to_get_int8(tmp_path):
     (norm,) = (x for x in onnx.load(tmp_path / "m").graph.node if x.op_type == "BatchNormalization")
     assert onnx.helper.get_node_attr_value(norm, "momentum") == 0.75
     assert any("--dtype int8" in note for note in report["notes"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("entry", shared_models(with_weights=True))
-def test_a_public_checkpoint_is_right_or_refused(entry, tmp_path):
-    files, x = (
-        [SHARED / entry[key] for key in ("symbol", "params")],
-        np.load(SHARED / entry["sample"]),
-    )
-    report = mxamp.export_onnx(*files, tmp_path / "m", data=x, dtype="int8")
-    print(as_text(report))
-    assert report["passed"] == (tmp_path / "m").exists() and (
-        report["passed"] or "face" in entry["name"]
-    )
-    if report["passed"]:
-        expected = as_numpy(mxamp.load_model(*files)(x))
-        assert worst_error(run_onnx(tmp_path / "m", x), expected) < 0.1

@@ -1,7 +1,6 @@
 """`export_torch`: the written module, as its user runs and trains it."""
 
 import json
-import re
 
 import mxamp
 from mxamp.cli import main
@@ -10,7 +9,7 @@ from mxamp.export.torch import operators, samplers
 import mxnet as mx
 import numpy as np
 import pytest
-from checkpoint.cases import SHARED, normal, random_weights, save, shared_models
+from checkpoint.cases import normal
 from export.torch_runs import assert_passes_ruff, exported, in_torch, needs_torch
 from mxnet import gluon
 from mxnet.gluon import nn, rnn
@@ -271,24 +270,3 @@ def test_a_python_without_pytorch_is_named_as_the_cause(tmp_path, monkeypatch):
     with pytest.raises(mxamp.AmpError, match=r"pip install 'mxamp\[torch\]'"):
         mxamp.export_torch(chain(nn.Dense(2)), tmp_path / "out", data=normal(2, 3))
     assert not (tmp_path / "out").exists()
-
-
-@slow
-@needs_torch
-@pytest.mark.parametrize("entry", shared_models(with_weights=False))
-def test_a_public_checkpoint(entry, tmp_path):
-    graph, until = SHARED / entry["symbol"], []
-    if entry["params"]:
-        params, data = SHARED / entry["params"], np.load(SHARED / entry["sample"])
-    else:
-        symbol, shape = S.load(str(graph)), (2, *entry["inputs"]["data"][1:])
-        params, data = (
-            save(tmp_path, symbol, random_weights(symbol, data=shape)).params,
-            normal(*shape),
-        )
-    if "box_nms" in graph.read_text():
-        with pytest.raises(ValueError, match="box_nms") as refusal:
-            mxamp.export_torch(graph, params, tmp_path, data=data)
-        until = re.findall(r"--until (\S+)", str(refusal.value))
-    exported(graph, tmp_path, data, params=params, until=until)
-    assert_passes_ruff(tmp_path)

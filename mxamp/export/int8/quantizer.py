@@ -9,6 +9,7 @@ from typing import Callable, Literal
 
 from mxamp.errors import AmpError
 from mxamp.export import onnx_file
+from mxamp.export.builder import OPSET
 from mxamp.export.int8.rounding import balanced
 
 import numpy
@@ -47,6 +48,9 @@ class Quantizer:
         self._path, self._method = source.with_name(f"{source.name}.folded"), method
         onnx_file.write_folded(source, self._path)
         model = onnx.load(self._path)
+        # onnxruntime lists every domain that it knows, which an older one would refuse.
+        del model.opset_import[:]
+        model.opset_import.add(domain="", version=OPSET)
         add_pre_process_metadata(model)
         onnx.save(model, self._path)
         graph, places = model.graph, _WEIGHTED[method]
