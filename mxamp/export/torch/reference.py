@@ -35,6 +35,7 @@ FLOAT32_ONLY = frozenset(
 )
 # MXNet's gradient of these is zero, though their decompositions have one.
 WITHOUT_GRADIENT = ("_contrib_box_decode", "_contrib_box_iou")
+_READ_ONLY_SHAPES = ("zeros_like", "ones_like", "shape_array", "size_array", "_contrib_arange_like")
 # These compute what the plain operator does, but need float32, sparse arrays or several devices.
 _PLAIN = {
     **dict.fromkeys(
@@ -63,7 +64,7 @@ def gradients_in_mxnet(
         arrays[name].attach_grad()
     learning = {node for node in graph.variables if node.name in trained}
     for node in graph.nodes:
-        if node.op not in WITHOUT_GRADIENT and any(x.node in learning for x in node.inputs):
+        if any(node.inputs[place].node in learning for place in _differentiable(node)):
             learning.add(node)
     types, found = graph.infer_types(), dict[Entry, NDArray]()
     try:
@@ -74,7 +75,10 @@ def gradients_in_mxnet(
                         results = [arrays[node.name]]
                     else:
                         attrs = _attributes(outputs[0], types[outputs[0]], axes)
-                        results = _run(node, [found[entry] for entry in node.inputs], attrs)
+                        inputs = [found[entry] for entry in node.inputs]
+                        for place in set(range(len(inputs))).difference(_differentiable(node)):
+                            inputs[place] = inputs[place].detach()
+                        results = _run(node, inputs, attrs)
                 found.update({entry: results[entry.output] for entry in outputs})
             if places := [place for place in heads if graph.heads[place].node in learning]:
                 with mx.autograd.record():
@@ -91,6 +95,16 @@ def gradients_in_mxnet(
             f"MXNet cannot compute the original's gradients, so there is nothing to compare "
             f"PyTorch's with: {mxnet_cause(error)}; cut the model before that layer with --until"
         ) from error
+
+
+def _differentiable(node: Node) -> range:
+    """The inputs that get a gradient. MXNet's backward pass can crash on a branch of zeros."""
+    if stops_gradient(node) or node.op in (*WITHOUT_GRADIENT, *_READ_ONLY_SHAPES):
+        return range(0)
+    if node.op in ("slice_like", "broadcast_like", "reshape_like"):
+        return range(1)
+    is_first_an_index = _PLAIN.get(node.op, node.op) in ("Embedding", "where")
+    return range(is_first_an_index, len(node.inputs))
 
 
 def _attributes(output: Entry, dtype: str, axes: Axes) -> dict[str, Any]:
@@ -117,8 +131,6 @@ def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> lis
     op = _PLAIN.get(node.op, node.op)
     if op in FLOAT32_ONLY:
         inputs = [call("Cast", each, dtype=FLOAT32) for each in inputs]
-    if op == "Embedding":  # it refuses ids that come of a weight
-        inputs = [inputs[0].detach(), inputs[1]]
     if op == "SequenceLast" and len(inputs) == 1:  # its gradient would read lengths that nobody set
         axis = int(attrs.get("axis", 0))
         return [call("sum", call("slice_axis", *inputs, axis=axis, begin=-1, end=None), axis=axis)]
@@ -129,7 +141,7 @@ def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> lis
         return [call("_mul_scalar", elu, scalar=_SELU_SCALE)]
     if op == "RNN":
         return _layer_by_layer(node, inputs, attrs)
-    results: Any = call("BlockGrad" if stops_gradient(node) else op, *inputs, **attrs)
+    results: Any = call(op, *inputs, **attrs)
     if node.op == "_contrib_BatchNormWithReLU":
         results = call("relu", results)
     return [
