@@ -1,15 +1,13 @@
 """int8 against float32 in onnxruntime, for two public models with their pretrained weights.
 
-    python benchmarks/int8.py resnet18 | distilbert
-
 It needs huggingface_hub, safetensors, tokenizers, scikit-learn and pillow. The pictures are crops
 of scikit-learn's two photographs, and the sentences are from Python's documentation. The picks are
 counted on other samples than those that the export saw.
 """
 
-import argparse
 import re
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,6 +19,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
+from timing import chosen
 
 S, GENERATOR = mx.sym, np.random.default_rng(0)
 NEAR_TIE = 0.1  # the lead of the best score, over the median range of a sample's scores
@@ -111,17 +110,21 @@ def distilbert(count, length=64):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", choices=("resnet18", "distilbert"))
-    parser.add_argument("--tolerance", type=float)
-    arguments = parser.parse_args()
-    symbol, weights, samples = globals()[arguments.model](16 + 100)
+# Each has a tolerance; None is the default.
+MODELS = {
+    "resnet18": (resnet18, None),
+    "resnet18-loose": (resnet18, 0.15),
+    "distilbert": (distilbert, None),
+}
+
+
+def measure_model(build, tolerance):
+    symbol, weights, samples = build(16 + 100)
     with tempfile.TemporaryDirectory() as folder:
         prefix, path = f"{folder}/model", Path(folder, "model.onnx")
         params = {k: mx.nd.array(weights[k]) for k in symbol.list_inputs() if k != "data"}
         mx.model.save_checkpoint(prefix, 0, symbol, params, {})
-        options = {"data": samples[:16], "dtype": "int8", "tolerance": arguments.tolerance}
+        options = {"data": samples[:16], "dtype": "int8", "tolerance": tolerance}
         report = mxamp.export_onnx(prefix, output=path, **options)
         print(as_text(report), flush=True)
         if report["passed"]:
@@ -132,7 +135,8 @@ def main():
             clear = ordered[:, -1] - ordered[:, -2] > NEAR_TIE * np.median(np.ptp(scores, axis=1))
             print(f"Unchanged picks: {same.sum()} of {len(same)}.")
             print(f"Without near ties: {same[clear].sum()} of {clear.sum()}.")
+    return report
 
 
-if __name__ == "__main__":
-    main()
+def measure(options: Namespace) -> dict[str, object]:
+    return {name: measure_model(*MODELS[name]) for name in chosen(options.only, MODELS)}

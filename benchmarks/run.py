@@ -16,6 +16,7 @@ SECTIONS = {
     "optimizer": "optimizer",
     "convergence": "convergence",
     "inference": "inference",
+    "int8": "int8",
     "conversion": "conversion",
     "cuda": "cuda_adagrad",
 }

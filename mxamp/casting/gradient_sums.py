@@ -43,6 +43,7 @@ def with_private_inputs(
     copied = {
         (node, i) for node, i in reads if not _is_private(node.inputs[i], users, accumulating)
     }
+    copied.update(_terms_that_accumulate(graph, accumulating))
     copies = Counter(node.inputs[i] for node, i in copied)
     sources = {node.inputs[i].node for node, i in reads if (node, i) not in copied}
     in_graph_memory: dict[Entry, Entry] = {}
@@ -68,7 +69,7 @@ def with_private_inputs(
                 node.inputs[i] = in_graph_memory[source]
             node.inputs[i] = copy_of(node.inputs[i], node)
 
-    return rewritten(graph, separate) if reads else graph
+    return rewritten(graph, separate) if reads or copied else graph
 
 
 def _inputs_that_cannot_be_added_to(node: Node) -> Iterable[int]:
@@ -77,6 +78,14 @@ def _inputs_that_cannot_be_added_to(node: Node) -> Iterable[int]:
     needs = node.attrs.get("needs_gradient", "")
     written = _STATISTICS if node.op == f"{NATIVE_PREFIX}batch_norm" else ()
     return (i for i in range(len(node.inputs)) if needs[i : i + 1] != "0" and i not in written)
+
+
+def _terms_that_accumulate(graph: Graph, names: Collection[str]) -> Iterable[tuple[Node, int]]:
+    """A sum would keep its gradient in such a term's array, on top of earlier passes'."""
+    for node in graph.nodes:
+        for i, entry in enumerate(node.inputs if node.op in table.HANDS_GRADIENT_ON else ()):
+            if entry.node.is_variable and entry.node.name in names:
+                yield node, i
 
 
 def _is_private(entry: Entry, users: Counter[Entry], accumulating: Collection[str]) -> bool:

@@ -9,10 +9,11 @@ from mxamp.casting.rules.recurrent import drops_between_layers, one_layer_at_a_t
 from mxamp.graph.control_flow import loop_variables, subgraph_bindings
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.randomness import has_draws
-from mxamp.graph.rewrite import widened
+from mxamp.graph.rewrite import rewritten, widened
 from mxamp.graph.splicing import expanded, inlined
 
 _FLOATS = (FLOAT32, "float64")
+_FIRST_BODY = {"_foreach": 0, "_while_loop": 1, "_cond": 1}  # the subgraph before it is a test
 
 
 class _Beside:
@@ -42,6 +43,30 @@ def with_dropout_between_layers(graph: Graph) -> Graph:
         return one_layer_at_a_time(_Beside(node), node.inputs, node.attrs) if is_stacked else None
 
     return expanded(graph, expand) if any(node.op == "RNN" for node in graph.nodes) else graph
+
+
+def with_copies_inside_control_flow(graph: Graph) -> Graph:
+    """Each body reads a copy of its inputs, which gives each a gradient of its own.
+
+    Behind a sum, an input's gradient is the very array that arrived. A loop then reads and writes
+    the wrong one (subgraph_op_common.cc). It also asks operators to add that cannot.
+    """
+
+    def expand(node: Node) -> None:
+        if (first := _FIRST_BODY.get(node.op)) is not None:
+            node.subgraphs[first:] = map(_reading_copies, node.subgraphs[first:])
+
+    return expanded(graph, expand) if any(x.op in _FIRST_BODY for x in graph.nodes) else graph
+
+
+def _reading_copies(body: Graph) -> Graph:
+    written = body.to_symbol().list_auxiliary_states()
+
+    def copied(_: Entry, node: Node) -> Entry | None:
+        is_read = node.is_variable and node.name not in written
+        return Entry(Node("_copy", f"{node.name}_own", {}, [Entry(node)])) if is_read else None
+
+    return rewritten(with_copies_inside_control_flow(body), copied)
 
 
 def with_whole_control_flow_gradients(graph: Graph, dtypes: Mapping[str, str]) -> Graph:

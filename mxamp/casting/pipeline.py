@@ -10,6 +10,7 @@ from mxamp.casting.decisions import CastGraph
 from mxamp.casting.gradient_sums import with_a_copy_for_each_user, with_private_inputs
 from mxamp.casting.graph_pass import CastPass, Options, without_storage_casts
 from mxamp.casting.graph_repairs import (
+    with_copies_inside_control_flow,
     with_dropout_between_layers,
     with_whole_control_flow_gradients,
 )
@@ -42,7 +43,8 @@ def _repair(graph: Graph, options: Options) -> Graph:
         return graph
     if options.train_mode is None and options.backends.float16.runs_on_cpu and not options.groups:
         graph = with_dropout_between_layers(graph)
-    return with_whole_control_flow_gradients(graph, options.dtypes)
+    graph = with_whole_control_flow_gradients(graph, options.dtypes)
+    return with_copies_inside_control_flow(graph)
 
 
 def _roll_up_cells(graph: Graph, options: Options) -> Graph:

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from mxamp._mxnet import Symbol, mx
+from mxamp.casting.rules.recurrent import GATES
 from mxamp.graph.ir import Node
-
-GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 def padded_rnn(node: Node, x: Symbol, packed: Symbol, *others: Symbol) -> list[Symbol]:

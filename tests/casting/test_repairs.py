@@ -55,6 +55,68 @@ def test_the_slope_of_selu(rows, hybrid, tolerance):
     np.testing.assert_allclose(values_of(x.grad), slopes, atol=tolerance)
 
 
+@hybrid
+@pytest.mark.parametrize("shape", [(5, 4), (5, 4, 3)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_last_step_of_sequences_of_two_lengths(axis, shape, hybrid):
+    def last_steps(F, x):
+        shorter = F.slice_axis(x, axis=axis, begin=0, end=2)
+        return F.SequenceLast(x, axis=axis) + 2 * F.SequenceLast(shorter, axis=axis)
+
+    x, expected = nd.array(normal(*shape)), np.zeros(shape)
+    x.attach_grad()
+    with autograd.record():
+        y = block_of(last_steps, hybrid)(x)
+    y.backward()
+    expected.swapaxes(0, axis)[1], expected.swapaxes(0, axis)[-1] = 2, 1
+    np.testing.assert_array_equal(values_of(x.grad), expected)
+    np.testing.assert_allclose(values_of(y), (values_of(x) * expected).sum(axis), atol=1e-2)
+
+
+@hybrid
+def test_three_recurrent_layers_in_float64(hybrid):
+    net = mx.gluon.rnn.RNN(8, 3, input_size=6, dtype="float64")
+    net.initialize(mx.init.Normal(0.4))
+    net.hybridize(hybrid)
+    cells, x, gradients = net._unfuse(), nd.array(normal(5, 4, 6), dtype="float64"), []
+    first = cells.begin_state(batch_size=4, dtype="float64")
+    for run in (net, lambda x: cells.unroll(5, x, first, "TNC", merge_outputs=True)[0]):
+        with autograd.record():
+            y = run(x).sin()
+        y.backward()
+        gradients.append([values_of(p.grad()) for p in net.collect_params().values()])
+    assert_agree(*gradients, 1e-6)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("form", ["single", "inlined", "hybridized", "static_alloc", "Module"])
+def test_a_term_of_a_sum_whose_gradient_accumulates(form, is_last, tolerance):
+    def function(F, h, x):
+        total = F.elemwise_add(F.sin(h), x)
+        return total if is_last else total * 1
+
+    h, x, head = (nd.array(normal(3, 4, seed=seed)) for seed in range(3))
+    for array in (h, x):
+        array.attach_grad("add")
+    block = block_of(function, form != "single", static_alloc=form == "static_alloc")
+    if form == "inlined":
+        block.hybridize(inline_limit=9)
+    module = mx.mod.Module(function(sym, sym.var("h"), sym.var("x")), ["h", "x"], None)
+    module.bind([("h", h.shape), ("x", x.shape)], inputs_need_grad=True, grad_req="add")
+    module.init_params()
+    for _ in range(2):
+        if form == "Module":
+            module.forward(mx.io.DataBatch([h, x]))
+            module.backward([head])
+        else:
+            with autograd.record():
+                y = block(h, x) * 1
+            y.backward(head)
+    expected = [2 * values_of(head) * np.cos(values_of(h)), 2 * values_of(head)]
+    found = module.get_input_grads() if form == "Module" else [h.grad, x.grad]
+    assert_agree(list(map(values_of, found)), expected, tolerance)
+
+
 def branching(F, flag, a, b):
     return F.contrib.cond(F.sum(flag) > 0, lambda: a * flag, lambda: F.sin(b))
 

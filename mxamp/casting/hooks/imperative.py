@@ -65,6 +65,8 @@ def run_operator(
     is_recorded = out is None and mx.autograd.is_recording()
     if is_recorded and op in table.CANNOT_ADD:
         inputs = [_adding_for_it(array) for array in inputs]
+    elif is_recorded and op in table.HANDS_GRADIENT_ON:
+        inputs = [array if array.grad is None else _adding_for_it(array) for array in inputs]
     result = _run_watched(policy, op, attrs, run, inputs, out)
     if is_recorded and op == "FullyConnected" and weights.may_get_a_penalty(inputs, result):
         result = dense_gradients.with_probe(inputs, result)

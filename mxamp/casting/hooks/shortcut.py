@@ -22,6 +22,7 @@ from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS, may_need_repair
 from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
 _MAY_CHANGE = table.PRODUCTS | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
+_WRONG_IN_SUMS = table.CANNOT_ADD | table.HANDS_GRADIENT_ON
 _MAX_REMEMBERED = 4096
 
 
@@ -68,7 +69,7 @@ def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) 
     if inputs and scope.thread.owner.is_model is not False and weights.owner_of(inputs[0]):
         return False  # its result may be a weight too
     is_followed = op == "FullyConnected" and scope.process.has_attached_gradients
-    if is_followed or op in table.CANNOT_ADD or may_need_repair(op, inputs):
+    if is_followed or op in _WRONG_IN_SUMS or may_need_repair(op, inputs):
         return False
     if op not in _MAY_CHANGE:
         return True

@@ -142,6 +142,21 @@ class _OwnInFloat32:
         return self.native(apply, [apply("Cast", each, dtype=FLOAT32) for each in inputs], attrs)
 
 
+@repair("SequenceLast", on_gpu_too=True, alone=lambda rank: True)
+def _last_step_without_lengths(site: Site, lowering: Lowering) -> Lowering | None:
+    """Its backward pass takes the lengths from scratch memory that others write meanwhile."""
+    if site.call.training and not site.flag("use_sequence_length"):
+        return lowering._replace(substitute=_last_step)
+    return None
+
+
+def _last_step(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    axis = int(attrs.get("axis", 0))
+    return apply(
+        "squeeze", apply("slice_axis", inputs[0], axis=axis, begin=-1, end=None), axis=axis
+    )
+
+
 @repair("CTCLoss", alone=lambda rank: True)
 def _labels_that_do_not_fit(site: Site, lowering: Lowering) -> Lowering | None:
     """For a clip too short for its label, it gives a loss of 0 and never writes the gradient."""

@@ -44,15 +44,22 @@ def _rnn(site: Site) -> Lowering | None:
 
 
 @repair("RNN", alone=lambda rank: True)
-def _dropout_between_layers(site: Site, lowering: Lowering) -> Lowering | None:
-    """MXNet's oneDNN kernel ignores it."""
-    is_needed = site.call.train_mode and drops_between_layers(site.attrs)
-    return lowering._replace(substitute=one_layer_at_a_time) if is_needed else None
+def _several_layers(site: Site, lowering: Lowering) -> Lowering | None:
+    """oneDNN's kernel ignores dropout between them, and the float64 one gets gradients wrong."""
+    drops = site.call.train_mode and drops_between_layers(site.attrs)
+    is_learnt_in_float64 = site.call.training and site.operands[0].dtype == "float64"
+    if drops or (is_learnt_in_float64 and _can_be_split(site.attrs)):
+        return lowering._replace(substitute=one_layer_at_a_time)
+    return None
+
+
+def _can_be_split(attrs: Mapping[str, Any]) -> bool:
+    is_plain = not is_set(attrs, "use_sequence_length") and str(attrs.get(_UNCOVERED[0])) == "None"
+    return is_plain and int(attrs["num_layers"]) > 1
 
 
 def drops_between_layers(attrs: Mapping[str, Any]) -> bool:
-    is_plain = not is_set(attrs, "use_sequence_length") and str(attrs.get(_UNCOVERED[0])) == "None"
-    return is_plain and int(attrs["num_layers"]) > 1 and float(attrs.get("p", 0)) > 0
+    return _can_be_split(attrs) and float(attrs.get("p", 0)) > 0
 
 
 def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> list[Any]:
@@ -79,7 +86,7 @@ def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str,
             dim=0,
         )
         first_states = (part(each, layer * directions, (layer + 1) * directions) for each in states)
-        x = apply("Dropout", x, p=attrs["p"]) if layer else x
+        x = apply("Dropout", x, p=attrs.get("p", 0)) if layer else x
         result = apply(
             "RNN",
             x,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from mxamp.casting.rules.recurrent import GATES
 from mxamp.export.operation import Operation
 from mxamp.export.torch.operators import rule
 from mxamp.export.torch.program import Held, Program, as_tuple, short_float
 from mxamp.export.torch.steps import Step
 from mxamp.graph.attributes import Unsupported
 from mxamp.graph.ir import Node
-from mxamp.verify.padded_rnn import GATES
 
 _ZEROS = ("_zeros", "_npi_zeros", "_zeros_without_dtype")
 

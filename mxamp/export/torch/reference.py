@@ -15,13 +15,14 @@ from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import attribute_defaults, call
 from mxamp._util.messages import mxnet_cause
 from mxamp.casting.control import autocast
+from mxamp.casting.rules.recurrent import one_layer_at_a_time
 from mxamp.checkpoint.deployment import stops_gradient
+from mxamp.compiler.decompositions.activations import SELU_ALPHA, SELU_SCALE
 from mxamp.errors import AmpError
 from mxamp.export.axes import Axes
 from mxamp.graph.attributes import attribute_text
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.running import from_numpy
-from mxamp.verify.padded_rnn import GATES
 
 import numpy
 
@@ -44,7 +45,6 @@ _PLAIN = {
     "_contrib_SparseEmbedding": "Embedding",
     "amp_cast": "Cast",
 }
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def in_float64(values: numpy.ndarray) -> numpy.ndarray:
@@ -137,10 +137,10 @@ def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> lis
     if op == "amp_multicast":  # it has no float64 kernel, and here all floats are alike
         return list(inputs)
     if attrs.get("act_type") == "selu":  # MXNet's gradient of it is wrong below zero
-        elu = call(op, *inputs, act_type="elu", slope=_SELU_ALPHA)
-        return [call("_mul_scalar", elu, scalar=_SELU_SCALE)]
-    if op == "RNN":
-        return _layer_by_layer(node, inputs, attrs)
+        elu = call(op, *inputs, act_type="elu", slope=SELU_ALPHA)
+        return [call("_mul_scalar", elu, scalar=SELU_SCALE)]
+    if op == "RNN":  # in float64, its gradients are wrong if it has several layers
+        return one_layer_at_a_time(call, inputs, {**attrs, "state_outputs": True})
     results: Any = call(op, *inputs, **attrs)
     if node.op == "_contrib_BatchNormWithReLU":
         results = call("relu", results)
@@ -148,30 +148,3 @@ def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> lis
         call("Cast", each, dtype="float64") if dtype_of(each) == FLOAT32 else each
         for each in (results if isinstance(results, list) else [results])
     ]
-
-
-def _layer_by_layer(
-    node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]
-) -> list[NDArray]:
-    """In float64, MXNet's RNN gets the gradients wrong if it has several layers."""
-    (x, packed, *states), ways = inputs, 1 + node.is_set("bidirectional")
-    size, layers = int(attrs["state_size"]), int(attrs["num_layers"])
-    rows, settings = ways * GATES[attrs["mode"]] * size, {"num_layers": 1, "state_outputs": True}
-    weights, biases, finals = 0, packed.shape[0] - 2 * rows * layers, []
-
-    def part(array: NDArray, start: int, length: int) -> NDArray:
-        return call("slice_axis", array, axis=0, begin=start, end=start + length)
-
-    def joined(*arrays: NDArray) -> NDArray:
-        return call("Concat", *arrays, dim=0, num_args=len(arrays))
-
-    for layer in range(layers):
-        count = rows * (x.shape[2] + size)
-        own = joined(
-            part(packed, weights, count), part(packed, biases + 2 * rows * layer, 2 * rows)
-        )
-        first = (part(each, layer * ways, ways) for each in states)
-        results: Any = call("RNN", x, own, *first, **{**attrs, **settings})
-        x, weights = results[0], weights + count
-        finals.append(results[1:])
-    return [x, *(joined(*each) for each in zip(*finals))]
