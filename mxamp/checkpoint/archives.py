@@ -101,7 +101,7 @@ class _Contents:
         except DAMAGE as error:
             cause = str(error).partition(":\n")[0]  # tarfile goes on to list each way that it tried
             raise ModelFileError(
-                f"cannot read {archive} as a tar or zip archive: {cause}"
+                f"cannot read {archive} as a tar or zip archive: {cause}. It may be damaged or cut."
             ) from error
 
     def _read(self, file: IO[bytes], kind: str, folder: str, depth: int) -> None:
@@ -146,6 +146,9 @@ def _in_tar(file: IO[bytes]) -> _Members:
         for each in archive:
             opened = partial(archive.extractfile, each) if each.isfile() else lambda: None
             yield each.name, each.size, opened
+        # The checksum of a compressed stream is at its end, which tarfile does not reach.
+        while archive.fileobj and (rest := archive.fileobj.read(2**20)):
+            yield "", len(rest), lambda: None
 
 
 def _is_tar(member: Member) -> bool:

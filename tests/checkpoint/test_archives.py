@@ -93,6 +93,20 @@ def test_a_bad_archive_gets_its_cause(content, cause, tmp_path, monkeypatch):
         loaded(content, tmp_path)
 
 
+@pytest.mark.parametrize("mode", ["w:gz", "w:bz2", "w:xz", "zip"])
+def test_a_flipped_bit_never_gives_other_weights(mode, tmp_path):
+    content, refused = zipped(MODEL) if mode == "zip" else tarred(MODEL, mode), 0
+    expected = loaded(content, tmp_path)(X).asnumpy()
+    for place in range(100, len(content), len(content) // 20):
+        damaged = bytearray(content)
+        damaged[place] ^= 4
+        try:
+            np.testing.assert_array_equal(loaded(damaged, tmp_path)(X).asnumpy(), expected)
+        except mxamp.ModelFileError:
+            refused += 1
+    assert refused > 15
+
+
 def test_each_command_takes_an_archive_and_none_overwrites_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("m.tar.gz").write_bytes(tarred(MODEL))

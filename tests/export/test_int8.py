@@ -8,6 +8,7 @@ from mxamp.report.verdicts import conversion_verdict
 import mxnet as mx
 import numpy as np
 import onnx
+import pytest
 from checkpoint.cases import as_numpy, normal
 from export.onnx_runs import run_onnx, worst_error
 from mxnet.gluon import nn, rnn
@@ -33,6 +34,14 @@ def assert_cannot_saturate(path):
     weights = [onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer]
     largest = max(abs(x.astype(int)).max() for x in weights if x.dtype == "int8" and x.ndim > 1)
     assert largest > 60 and 2 * 255 * largest < 2**15
+
+
+def test_random_input_cannot_set_the_ranges(tmp_path):
+    net = convolutional()
+    net(mx.nd.ones((1, 3, 12, 12)))
+    with pytest.raises(ValueError, match="give real samples"):
+        mxamp.export_onnx(net, tmp_path / "m.onnx", shapes=(1, 3, 12, 12), dtype="int8")
+    assert not list(tmp_path.iterdir())
 
 
 def test_convolutions_are_calibrated_on_half_of_the_samples(tmp_path):

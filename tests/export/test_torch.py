@@ -270,3 +270,10 @@ def test_a_python_without_pytorch_is_named_as_the_cause(tmp_path, monkeypatch):
     with pytest.raises(mxamp.AmpError, match=r"pip install 'mxamp\[torch\]'"):
         mxamp.export_torch(chain(nn.Dense(2)), tmp_path / "out", data=normal(2, 3))
     assert not (tmp_path / "out").exists()
+
+
+@slow
+@needs_torch
+def test_one_sample_is_too_few_for_batch_norm(tmp_path):
+    with pytest.raises(mxamp.AmpError, match="at least two samples"):
+        exported(chain(nn.Dense(3), nn.BatchNorm()), tmp_path, normal(1, 4))

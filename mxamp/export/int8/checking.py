@@ -53,6 +53,11 @@ def quantized(
         raise ValueError("int8 takes a model of at most 2 GB in float32; use --dtype float16")
     (path,) = plain.files
     method = method_for(exporter.graph, exporter.axes)
+    if method == "static" and samples.random_inputs:
+        raise ValueError(
+            "this model's int8 file clips its values to the ranges that the samples show, so "
+            "random input cannot stand in for them; give real samples with --data"
+        )
     parts = halves(samples, exporter.axes) if method == "static" else None
     calibration, judged = parts or (samples, samples)
     judge, calibrating = (

@@ -36,6 +36,8 @@ class PyTorch:
         if not (line := process.stdout.readline()):
             raise self._ended()
         answer = json.loads(line)
+        if "more than 1 value per channel" in (answer["problem"] or ""):
+            raise AmpError("the gradients of this model's BatchNorm need at least two samples")
         if answer["problem"]:
             raise AmpError(f"PyTorch cannot run the translated model: {answer['problem']}")
         with numpy.load(file) as results:
