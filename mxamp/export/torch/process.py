@@ -19,7 +19,7 @@ INTERPRETER_VARIABLE = "MXAMP_TORCH_PYTHON"
 
 
 class PyTorch:
-    """Calling it has `worker.py` do one task."""
+    """Calling it has `_worker.py` do one task."""
 
     def __init__(self, process: subprocess.Popen[str], folder: Path) -> None:
         self._process, self.folder = process, folder
@@ -59,7 +59,7 @@ class PyTorch:
 def started_pytorch() -> Iterator[PyTorch]:
     """It starts at once, so that its imports overlap with the translation."""
     python = os.environ.get(INTERPRETER_VARIABLE) or sys.executable
-    command = [python, str(Path(__file__).with_name("worker.py"))]
+    command = [python, str(Path(__file__).with_name("_worker.py"))]
     with (
         tempfile.TemporaryDirectory(prefix="mxamp-") as folder,
         open(Path(folder, "log"), "w") as log,
