@@ -117,6 +117,35 @@ def test_a_term_of_a_sum_whose_gradient_accumulates(form, is_last, tolerance):
     assert_agree(list(map(values_of, found)), expected, tolerance)
 
 
+@pytest.mark.parametrize("api", ["cell", "gluon"])
+def test_a_module_infers_the_shapes_of_recurrent_layers_with_dropout(api, tolerance):
+    def symbol(steps):
+        data = sym.var("data")
+        if api == "gluon":
+            y = mx.gluon.rnn.LSTM(8, 2, "NTC", 1e-7, input_size=6, prefix="l_")(data)
+        else:
+            cell = mx.rnn.FusedRNNCell(8, 2, dropout=1e-7, bidirectional=True)
+            y = cell.unroll(steps, data.swapaxes(0, 1), layout="TNC", merge_outputs=True)[0]
+            y = y.swapaxes(0, 1)
+        return y, ["data"], None
+
+    def gradients():
+        mx.random.seed(0)
+        module, found = mx.mod.BucketingModule(symbol, 5), []
+        module.bind([("data", (4, 5, 6))], inputs_need_grad=True)
+        module.init_params(mx.init.Mixed([".*"], [mx.init.Constant(0.1)]))
+        for rows, steps in ((4, 5), (4, 3), (2, 5)):
+            x = nd.array(normal(rows, steps, 6))
+            module.forward(mx.io.DataBatch([x], bucket_key=steps, provide_data=[("data", x.shape)]))
+            module.backward([nd.ones_like(module.get_outputs()[0])])
+            found.append(values_of(module.get_input_grads()[0]))
+        return found
+
+    found = gradients()
+    mxamp.deinit()
+    assert_agree(found, gradients(), tolerance)
+
+
 def branching(F, flag, a, b):
     return F.contrib.cond(F.sum(flag) > 0, lambda: a * flag, lambda: F.sin(b))
 

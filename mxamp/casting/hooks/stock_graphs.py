@@ -74,7 +74,7 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
         return None
     if len(args) != 1 or type(args[0]) not in (mx.nd.NDArray, mx.np.ndarray):
         return None
-    if not (_convolves(block) and _is_wanted(block, args[0]) and has_stock_operators()):
+    if not (_convolutions(block) and _is_wanted(block, args[0]) and has_stock_operators()):
         return None
     blocks = list(descendants(block))
     kinds = list(map(type, blocks))
@@ -121,8 +121,8 @@ def _can_be_traced(blocks: Sequence[Block]) -> bool:
     return has_distinct_names and are_initialized and are_stock
 
 
-def _convolves(block: Block) -> bool:
-    return isinstance(block, _CONVOLUTION) or any(map(_convolves, children(block)))
+def _convolutions(block: Block) -> int:
+    return isinstance(block, _CONVOLUTION) + sum(map(_convolutions, children(block)))
 
 
 def _is_wanted(block: Block, data: NDArray) -> bool:
@@ -131,8 +131,8 @@ def _is_wanted(block: Block, data: NDArray) -> bool:
     if policy is None or policy.dtype == FLOAT32 or scope.thread.tap or scope.current_exclusions():
         return False
     backend = backends_for(data.context).of(policy.dtype)
-    if backend.convolves_in_float32 and not children(block):
-        return False  # there is no cast of its weight to keep, so a single call does as well
+    if backend.convolves_in_float32 and _convolutions(block) < 2:
+        return False  # moving the channels last and back costs more than one layer gains
     return backend.runs_on_cpu and not backend.is_emulation and dtype_of(data) == FLOAT32
 
 

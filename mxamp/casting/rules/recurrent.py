@@ -9,7 +9,7 @@ from mxamp.casting.lowering import Apply, Lowering
 from mxamp.casting.rules.elementwise import dropout_rate
 from mxamp.casting.rules.registry import Match, Surroundings, pattern, repair, rule
 from mxamp.casting.rules.site import Site
-from mxamp.graph.ir import Node, is_set
+from mxamp.graph.ir import Entry, Node, is_set
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _UNCOVERED = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
@@ -72,6 +72,15 @@ def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str,
     def part(array: Any, begin: int, end: int) -> Any:
         return apply("slice_axis", array, axis=0, begin=begin, end=end or None)
 
+    def outputs_of(result: Any, count: int) -> list[Any]:
+        if isinstance(result, Entry):
+            return [result._replace(output=i) for i in range(count)]
+        return result if isinstance(result, list) else [result]
+
+    # Unlike a slice, a split lets MXNet infer a state's batch size from the layer that takes it.
+    split = [
+        outputs_of(apply("SliceChannel", x, axis=0, num_outputs=layers), layers) for x in states
+    ]
     last_states = []
     for layer in range(layers):
         # Counted from the end, since the size of the first layer's weights depends on the data.
@@ -85,7 +94,7 @@ def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str,
             num_args=2,
             dim=0,
         )
-        first_states = (part(each, layer * directions, (layer + 1) * directions) for each in states)
+        first_states = (each[layer] for each in split)
         x = apply("Dropout", x, p=attrs.get("p", 0)) if layer else x
         result = apply(
             "RNN",
@@ -94,11 +103,7 @@ def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str,
             *first_states,
             **{**attrs, "num_layers": 1, "p": 0, "state_outputs": True},
         )
-        x, *last = (
-            result
-            if isinstance(result, list)
-            else [result._replace(output=i) for i in range(1 + len(states))]
-        )
+        x, *last = outputs_of(result, 1 + len(states))
         last_states.append(last)
     joined = (apply("Concat", *each, num_args=layers, dim=0) for each in zip(*last_states))
     return [x, *joined] if is_set(attrs, "state_outputs") else [x]
