@@ -17,12 +17,11 @@ from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.runtime import runtime
 from mxamp.casting import scope, table
 from mxamp.casting.decisions import Layer
-from mxamp.casting.hooks import low_results, weights
+from mxamp.casting.hooks import low_results, owners, weights
 from mxamp.casting.rules.registry import FASTER_ALONE, REPAIRS, may_need_repair
 from mxamp.casting.rules.site import MIN_VALUES_ALONE
 
 _MAY_CHANGE = table.PRODUCTS | table.LOSS_LAYERS | FASTER_ALONE | {"Custom"}
-_WRONG_IN_SUMS = table.CANNOT_ADD | table.HANDS_GRADIENT_ON
 _MAX_REMEMBERED = 4096
 
 
@@ -69,7 +68,11 @@ def is_left_alone(op: str, inputs: Sequence[NDArray], values: Iterable[object]) 
     if inputs and scope.thread.owner.is_model is not False and weights.owner_of(inputs[0]):
         return False  # its result may be a weight too
     is_followed = op == "FullyConnected" and scope.process.has_attached_gradients
-    if is_followed or op in _WRONG_IN_SUMS or may_need_repair(op, inputs):
+    if is_followed or may_need_repair(op, inputs):
+        return False
+    if op in table.HANDS_GRADIENT_ON and any(x.grad is not None for x in inputs):
+        return False
+    if op in table.CANNOT_ADD and any(map(owners.may_accumulate, inputs)):
         return False
     if op not in _MAY_CHANGE:
         return True
