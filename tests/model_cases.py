@@ -227,12 +227,15 @@ ZOO = {
 
 
 def zoo_model(name):
-    def freeze_statistics(layer):
+    def steadied(layer):
         # Batch statistics of one small image would amplify any difference without bound.
         if isinstance(layer, nn.BatchNorm):
             layer._kwargs["use_global_stats"] = True
+        # Where an image's channels come last, the same draws fall on other places.
+        if isinstance(layer, nn.Dropout) and "squeezenet" in name:
+            layer._rate = 0
 
-    return vision.get_model(name, classes=10).apply(freeze_statistics)
+    return vision.get_model(name, classes=10).apply(steadied)
 
 
 for name, size in ZOO.items():

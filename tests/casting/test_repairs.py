@@ -253,7 +253,7 @@ def test_batch_norm_between_convolutions_of_other_ranks(rank, hybrid, tolerance)
 
 @needs_operators
 @hybrid
-def test_cross_attention(hybrid, tolerance):
+def test_cross_attention(hybrid, tolerance, kernel_set):
     def interleaved(F, q, kv):
         weights = F.contrib.interleaved_matmul_encdec_qk(q, kv, heads=1)
         return F.contrib.interleaved_matmul_encdec_valatt(kv, weights, heads=1)

@@ -9,10 +9,8 @@ from typing import Any
 from mxamp._mxnet.dtypes import FLOAT32
 from mxamp.casting.lowering import Apply, Lowering, Native
 from mxamp.casting.rules.convolution import BLOCK
-from mxamp.casting.rules.products import interleaved_settings
 from mxamp.casting.rules.registry import repair
 from mxamp.casting.rules.site import Site
-from mxamp.errors import AmpError
 from mxamp.graph.ir import is_set
 
 _ENCODER_DECODER = [f"_contrib_interleaved_matmul_encdec_{x}" for x in ("qk", "valatt")]
@@ -116,14 +114,27 @@ def _convolved_in_float64(apply: Apply, inputs: Sequence[Any], attrs: Mapping[st
 def _gradients_of_cross_attention(site: Site, lowering: Lowering) -> Lowering | None:
     if not (site.call.training and any(x.may_need_gradient for x in site.operands)):
         return None
-    if own := _own(site, "interleaved", **interleaved_settings(site)):
-        return lowering._replace(substitute=own)
-    if site.call.train_mode:
-        raise AmpError(
-            f"MXNet's CPU kernel of {site.call.op} gives wrong gradients, and mxamp's own is not "
-            "at hand here (see mxamp info). Write this attention with batch_dot."
-        )
-    return None
+    return lowering._replace(
+        substitute=_scores if site.call.op.endswith("qk") else _weighted_values
+    )
+
+
+def _by_head(apply: Apply, x: Any, attrs: Mapping[str, Any], half: int | None = None) -> Any:
+    """From (time, batch, heads * width) to (batch * heads, time, width), or half that width."""
+    x = apply("Reshape", x, shape=(0, 0, int(attrs["heads"]), 1 if half is None else 2, -1))
+    x = apply("slice_axis", x, axis=3, begin=half or 0, end=(half or 0) + 1)
+    return apply("Reshape", apply("transpose", x, axes=(1, 2, 0, 3, 4)), shape=(-3, 0, -3))
+
+
+def _scores(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    queries = apply("_contrib_div_sqrt_dim", _by_head(apply, inputs[0], attrs))
+    return apply("batch_dot", queries, _by_head(apply, inputs[1], attrs, 0), transpose_b=True)
+
+
+def _weighted_values(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    y = apply("batch_dot", inputs[1], _by_head(apply, inputs[0], attrs, 1))
+    y = apply("Reshape", y, shape=(-4, -1, int(attrs["heads"]), 0, 0))
+    return apply("Reshape", apply("transpose", y, axes=(2, 0, 1, 3)), shape=(0, 0, -3))
 
 
 def _own(site: Site, name: str, **settings: object) -> _OwnInFloat32 | None:

@@ -50,7 +50,7 @@ def _matmul(site: Site) -> Lowering | None:
 def _interleaved(site: Site) -> Lowering | None:
     if not (site.is_product and site.can_be_native(multiplies=True)):
         return None
-    settings = interleaved_settings(site)
+    settings = _interleaved_settings(site)
     keys, queries = (
         (-1, site.shapes[0][0]) if site.call.op.endswith("qk") else (0, site.shapes[1][1])
     )
@@ -58,7 +58,7 @@ def _interleaved(site: Site) -> Lowering | None:
     return _if_faster(site, site.native_product("interleaved", work, "it", **settings), work)
 
 
-def interleaved_settings(site: Site) -> dict[str, Any]:
+def _interleaved_settings(site: Site) -> dict[str, Any]:
     kind, product = site.call.op.removeprefix(_INTERLEAVED).split("_")
     parts, result = 3 if kind == "selfatt" else 2, "scores" if product == "qk" else "context"
     return {"heads": int(site.attrs["heads"]), "parts": parts, "result": result}
