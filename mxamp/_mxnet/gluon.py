@@ -118,13 +118,14 @@ def cached_inputs(block: Any) -> list[Any]:
     return [None if is_data else source for is_data, source in block._cached_op_args]
 
 
-def make_cached_op(block: Any, symbol: Symbol, is_data: Sequence[bool]) -> Any:
+def make_cached_op(block: Any, symbol: Symbol, is_data: Sequence[bool], may_be_static: bool) -> Any:
     """A CachedOp for `symbol` with the settings that the block was hybridized with."""
     places = [
         ("data_indices", [i for i, data in enumerate(is_data) if data]),
         ("param_indices", [i for i, data in enumerate(is_data) if not data]),
     ]
-    return mx.nd.CachedOp(same_kind(symbol, cached_symbol(block)), places + block._flags)
+    flags = [x for x in block._flags if may_be_static or x[0] != "static_shape"]
+    return mx.nd.CachedOp(same_kind(symbol, cached_symbol(block)), places + flags)
 
 
 def inlines(block: Any, operators: int) -> bool:

@@ -33,6 +33,8 @@ def seeds_for(name):
     programs = map(generate, count(1000 + 211 * list(ENVIRONMENTS).index(name), 3))
     graphs = (x for x in programs if not x.form.endswith("calls"))
     fit = (x for x in graphs if x.layout in FEATURES_LAST or not spoils_images)
+    if name == "mirror":  # stock MXNet raises an error when it mirrors an Embedding
+        fit = (x for x in fit if all(part.step != "embedding" for part in x.parts))
     return [x.seed for x in islice(fit, _SEEDS_FOR_EACH)]
 
 

@@ -15,7 +15,7 @@ from programs import judge
 from programs.generator import Program, generate
 from programs.model import Part
 from programs.running import run
-from programs.vocabulary import IMAGES, STEPS
+from programs.vocabulary import IMAGES, SEQUENCES, STEPS
 from support import slow_unless
 
 QUICK, WIDE = (0, 5, 10, 15, 16, 20, 25, 60), range(len(STEPS))
@@ -69,6 +69,12 @@ def test_in_float32(seed, monkeypatch):
 @pytest.mark.parametrize("seed", seeds(stride=2))
 def test_in_bfloat16(seed, own_bfloat16):
     check(generate(seed, FEWEST_VALUES_FOR_BFLOAT16), judge.BFLOAT16)
+
+
+def test_inference_after_training_with_cond_and_static_alloc(monkeypatch):
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    parts = Part("linear"), Part("cond", "repeated", 2)
+    check(Program(2064, SEQUENCES, (16, 8, 128), parts, "static_alloc"), judge.FLOAT32)
 
 
 @pytest.mark.parametrize(

@@ -134,13 +134,15 @@ class _Variants:
         self._plans: Plans[_Variant] = Plans()
         self._unchanged, self._operators = shortcut.Unchanged(), _operators_of(graph)
         self._is_inlined = inlines(block, len(graph.nodes) - len(self._names))
+        # With static_shape, MXNet fails on these if a graph's first call is for inference.
+        self._has_open_shapes = any(x.op in ("_cond", "_while_loop") for x in graph.nodes)
         self._fingerprint = graph.fingerprint()
         self._cache_in_use: WeightCache | None = None
 
     def call(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
         key, data = None, [arrays[place] for place in self._data_places]
         requests = tuple(map(dtype_and_request, self._parameters))
-        if shortcut.is_open() and not self.scope_dtypes:
+        if shortcut.is_open() and not (self.scope_dtypes or self._has_open_shapes):
             key = shortcut.key_of(data, policy, requests, *map(dtype_of, data))
             if self._unchanged.recalls(key):
                 return self.plain_op(*arrays)
@@ -320,7 +322,8 @@ class _Variants:
         cache = cache if cache and cache.holds_weights else None
         graph = cache.graph if cache else graph
         names = [variable.name for variable in graph.variables]
-        op = make_cached_op(block, graph.to_symbol(), [name in data for name in names])
+        is_data = [name in data for name in names]
+        op = make_cached_op(block, graph.to_symbol(), is_data, not self._has_open_shapes)
         is_unchanged = _operators_of(graph) == self._operators
         return _Variant(op, None if names == self._names else names, cache, is_unchanged)
 
