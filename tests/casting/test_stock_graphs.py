@@ -28,7 +28,9 @@ def switched_on(clean_process):
 
 
 def model():
-    net = chain(nn.Conv2D(4, 3), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(3))
+    net = chain(
+        nn.Conv2D(4, 3), nn.BatchNorm(), nn.Activation("relu"), nn.Conv2D(4, 1), nn.Dense(3)
+    )
     net.initialize(mx.init.Xavier())
     net(X)
     return net
@@ -53,7 +55,7 @@ def test_stock_layers_run_as_one_graph_and_the_block_is_as_it_was():
     variable = net[0].weight._var
     assert runs_as_one_graph(net) and agrees_with_stock(net)
     assert not net._active and not net._cached_graph and net[0].weight._var is variable
-    net = chain(nn.Conv2D(4, 3, in_channels=3))
+    net = chain(nn.Conv2D(4, 3, in_channels=3), nn.Conv2D(4, 1, in_channels=4), nn.Flatten())
     net.initialize()
     assert runs_as_one_graph(net) and net[0].weight._var is None
     assert agrees_with_stock(copy.deepcopy(net))
@@ -124,7 +126,9 @@ def test_an_operator_that_the_script_replaced_is_called_every_time(name, monkeyp
         return plain(data, weight.sign(), *rest, **attrs)
 
     monkeypatch.setattr(nd, name, with_signs)
-    assert all(agrees_with_stock(net) for _ in range(12)) and len(calls) == 24
+    assert all(agrees_with_stock(net) for _ in range(12)) and len(calls) == 24 * (
+        1 + (name == "Convolution")
+    )
     monkeypatch.undo()
     assert runs_as_one_graph(net)
 
@@ -164,7 +168,7 @@ def test_a_batch_from_a_loaders_workers_or_pinned_memory(memory, bfloat16_mode):
 def test_deferred_first_values_are_those_of_stock_mxnet():
     def first_weights(enabled):
         mx.random.seed(3)
-        net = chain(nn.Conv2D(4, 3), nn.Dropout(0.5), nn.Dense(3))
+        net = chain(nn.Conv2D(4, 3), nn.Dropout(0.5), nn.Conv2D(3, 1))
         net.initialize()
         with mxamp.autocast("fastest", enabled), autograd.record():
             net(X)

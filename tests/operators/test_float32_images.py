@@ -81,7 +81,10 @@ def assert_as_stock(net, shape, hybrid, operator, dtype="float64"):
 
 LAYERS = {
     "1-D": (lambda: chain(nn.Conv1D(70, 3, dilation=2), norm(), nn.Conv1D(9, 4, 3)), (4, 60, 90)),
-    "3-D": (lambda: chain(nn.Conv3D(21, 3, 2, 1), norm(), nn.AvgPool3D()), (2, 11, 9, 15, 16)),
+    "3-D": (
+        lambda: chain(nn.Conv3D(21, 3, 2, 1), norm(), nn.AvgPool3D(), nn.Conv3D(4, 1)),
+        (2, 11, 9, 15, 16),
+    ),
     "odd": (lambda: nn.Conv2D(21, (5, 2), (1, 2), 2), (3, 19, 21, 22)),
     "text": (lambda: nn.Conv2D(21, (3, 50)), (20, 1, 40, 50)),
     "wide-transposed": (lambda: nn.Conv2DTranspose(5, 32, 16, 8), (2, 6, 7, 8)),
