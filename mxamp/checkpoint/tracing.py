@@ -13,6 +13,7 @@ from mxamp._mxnet.arrays import as_nd, in_current_front_end
 from mxamp._mxnet.dtypes import dtype_of
 from mxamp._mxnet.patches.hooks import Handlers, hook_replacements
 from mxamp._util.runtime import Patch, runtime
+from mxamp.casting import scope
 from mxamp.casting.control import autocast
 from mxamp.checkpoint.model import Model, declaring
 from mxamp.graph.ir import Entry, Graph, Node
@@ -137,8 +138,8 @@ def _recorded_trace(
     block = call.block
     for array in inputs:
         array.attach_grad()  # only what depends on such an array is recorded
-    recording = mx.autograd.record(train_mode=False)
-    with containers.unhybridized(block), _operands() as (operands, copies), recording:
+    recording, unhybridized = mx.autograd.record(train_mode=False), containers.unhybridized(block)
+    with unhybridized, _without_probes(), _operands() as (operands, copies), recording:
         outputs, nesting = containers.flatten(call(*inputs))
     input_names = containers.default_input_names(len(inputs))
     params = {name: param.list_data()[0] for name, param in block.collect_params().items()}
@@ -202,6 +203,16 @@ def _variable_of(array: NDArray) -> str | None:
         return _symbol_of(array).name
     except mx.MXNetError:  # it took no part
         return None
+
+
+@contextmanager
+def _without_probes() -> Iterator[None]:
+    """After `attach_grad`, the hooks expect a gradient penalty and would add to the record."""
+    before, scope.process.has_attached_gradients = scope.process.has_attached_gradients, False
+    try:
+        yield
+    finally:
+        scope.process.has_attached_gradients = before
 
 
 @contextmanager

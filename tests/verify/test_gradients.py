@@ -52,3 +52,13 @@ def test_gradients_and_the_recommended_scale(build, hybridize, tmp_path):
     assert "Start with a loss scale" in (tmp_path / "r.html").read_text()
     mxamp.init()
     assert np.isfinite(gradients(scale)).all() and not np.isfinite(gradients(scale * 16)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "fastest"])
+def test_a_block_is_followed_while_casting_is_on(dtype):
+    net, x = Imperative(), mx.nd.array(normal(32, 8))
+    net.initialize(mx.init.Xavier())
+    net(x)
+    expected = [row["op"] for row in audit(net, data=x)["layers"]]
+    mxamp.init(dtype)
+    assert [row["op"] for row in audit(net, data=x)["layers"]] == expected
