@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import mxamp
-from mxamp.casting import backends
+from mxamp.compiler import backends
 
 import mxnet as mx
 import numpy as np

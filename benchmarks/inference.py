@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import mxamp
-from mxamp.casting.backends import bfloat16_choice
+from mxamp.compiler.backends import bfloat16_choice
 
 import mxnet as mx
 import numpy as np

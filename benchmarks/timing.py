@@ -27,7 +27,7 @@ def chosen(wanted: Optional[list[str]], known: Collection[str]) -> list[str]:
 
 
 def optional_passes() -> tuple[str, ...]:
-    from mxamp.compiler.passes import OPTIONAL_PASSES
+    from mxamp.compiler.switches import OPTIONAL_PASSES
 
     return OPTIONAL_PASSES
 

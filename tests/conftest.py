@@ -3,8 +3,8 @@ import gc
 import mxamp
 from mxamp._mxnet.runtime import onednn_bfloat16
 from mxamp._util.runtime import runtime
-from mxamp.casting import backends
 from mxamp.casting.control import HOOKS
+from mxamp.compiler import backends
 from mxamp.kernels import cpu_choice, native
 
 import mxnet as mx

@@ -17,9 +17,17 @@ from mxamp._util.heap import keep_freed_pages
 from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Excluded, Exclusion
-from mxamp.casting.graph_pass import SCOPE_ATTR
-from mxamp.casting.hooks import blocks, executors, functions, imperative, owners, shortcut, weights
-from mxamp.casting.policy import Policy
+from mxamp.casting.frontends import (
+    blocks,
+    executors,
+    functions,
+    imperative,
+    owners,
+    shortcut,
+    weights,
+)
+from mxamp.compiler.options import SCOPE_ATTR
+from mxamp.compiler.policy import Policy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from mxamp._mxnet import NDArray
 from mxamp._util.runtime import runtime
-from mxamp.casting.lowering import Kept
+from mxamp.compiler.lowering import Kept
 from mxamp.graph.running import to_numpy
 
 import numpy

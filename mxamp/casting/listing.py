@@ -5,9 +5,9 @@ from __future__ import annotations
 from mxamp._mxnet import LowDtype
 from mxamp._mxnet.dtypes import low_dtype
 from mxamp._mxnet.operators import canonical_name, declared_inputs, registered_names
-from mxamp.casting import table
 from mxamp.casting.control import base_policy
-from mxamp.casting.policy import Role
+from mxamp.compiler import table
+from mxamp.compiler.policy import Role
 
 
 def list_lp16_ops(target_dtype: LowDtype = "float16") -> list[str]:

@@ -36,12 +36,13 @@ from mxamp._mxnet.patches.hooks import around
 from mxamp._mxnet.record import map_outputs
 from mxamp._util.mixins import Mixin, mix_in, original_class
 from mxamp._util.runtime import Patch, runtime
-from mxamp.casting import scope, table
+from mxamp.casting import scope
 from mxamp.casting.control import HOOKS, keep_hooks, keep_hooks_for, precision
 from mxamp.casting.exclusion import Excluded, Exclusion, as_list
-from mxamp.casting.graph_pass import STORAGE_ATTR, stored_entry
-from mxamp.casting.hooks import owners
-from mxamp.casting.hooks.imperative import low_statistics
+from mxamp.casting.frontends import owners
+from mxamp.casting.frontends.imperative import low_statistics
+from mxamp.compiler import table
+from mxamp.compiler.options import STORAGE_ATTR, stored_entry
 from mxamp.graph.ir import Entry, Graph, Node, typed_variable
 from mxamp.graph.rewrite import rewritten
 from mxamp.kernels import scan

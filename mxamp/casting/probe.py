@@ -11,12 +11,13 @@ from typing import Callable
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, at_least_float32
-from mxamp.casting import levels, table
-from mxamp.casting.decisions import CastGraph, Place
-from mxamp.casting.graph_pass import LAYER_ATTR
-from mxamp.casting.hooks import stepwise
-from mxamp.casting.lowering import Kept
+from mxamp.casting import levels
+from mxamp.casting.frontends import stepwise
 from mxamp.casting.scope import WIDENING, Operation
+from mxamp.compiler import table
+from mxamp.compiler.decisions import CastGraph, Place
+from mxamp.compiler.lowering import Kept
+from mxamp.compiler.options import LAYER_ATTR
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.randomness import is_random
 from mxamp.graph.rewrite import rewritten

@@ -11,9 +11,9 @@ from mxamp._mxnet import Block, NDArray, mx
 from mxamp._mxnet.dtypes import FASTEST, FLOAT32
 from mxamp._mxnet.runtime import gpus, is_built_with
 from mxamp._util.runtime import runtime
-from mxamp.casting.decisions import Layer
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.policy import Policy
+from mxamp.compiler.decisions import Layer
+from mxamp.compiler.policy import Policy
 
 
 class Scope(NamedTuple):

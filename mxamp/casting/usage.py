@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mxamp._util.messages import some
-from mxamp.casting.decisions import Form, Layer
-from mxamp.casting.rules.digits import CENTRE_IT
+from mxamp.compiler.decisions import Form, Layer
+from mxamp.compiler.rules.digits import CENTRE_IT
 
 _MAX_LAYERS = 5000  # a script that makes a block in each step makes new names without end
 _MAX_WAITING = 256

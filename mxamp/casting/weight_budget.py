@@ -10,7 +10,7 @@ import math
 from contextlib import suppress
 
 from mxamp._mxnet import mx
-from mxamp.casting.decisions import Layer
+from mxamp.compiler.decisions import Layer
 from mxamp.graph.ir import Entry, Graph
 from mxamp.graph.shapes import Shapes, infer_shapes
 

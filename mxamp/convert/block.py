@@ -24,17 +24,17 @@ from mxamp._mxnet.patches.unrecorded import explain_next_backward
 from mxamp._util.files import PathLike
 from mxamp._util.messages import count, some
 from mxamp.casting import levels, scope
-from mxamp.casting.backends import backends_for
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.graph_pass import depends_on_shapes, in_float32
-from mxamp.casting.policy import Policy
-from mxamp.casting.replay import emulated
 from mxamp.casting.scope import current_policy
 from mxamp.casting.weight_cache import WeightCache
 from mxamp.checkpoint.files import staged, write_model
 from mxamp.checkpoint.labels import blame_labels, label_shapes
 from mxamp.checkpoint.paths import checkpoint_paths
 from mxamp.checkpoint.upgrade import pooling_doubt
+from mxamp.compiler.backends import backends_for
+from mxamp.compiler.options import depends_on_shapes, in_float32
+from mxamp.compiler.policy import Policy
+from mxamp.compiler.replay import emulated
 from mxamp.convert.block_inputs import arithmetic_inputs, as_arrays, in_input_dtype, shape_mismatch
 from mxamp.convert.casts import without_added_casts
 from mxamp.convert.inference.plan import make_plan

@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from mxamp._mxnet import LowDtype, Module, Symbol, containers, mx
-from mxamp.casting.backends import backends_for, cpu_backends
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.model import declaring
+from mxamp.compiler.backends import backends_for, cpu_backends
+from mxamp.compiler.policy import make_policy
 from mxamp.convert.arguments import Conditions, Names, copied_params, merged_params
 from mxamp.convert.converter import Converter, convert_safely
 from mxamp.graph.ir import Graph

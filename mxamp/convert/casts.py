@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from mxamp._mxnet.dtypes import FLOAT32
-from mxamp.casting import table
-from mxamp.casting.graph_pass import SCOPE_ATTR, STORAGE_ATTR
+from mxamp.compiler import table
+from mxamp.compiler.options import SCOPE_ATTR, STORAGE_ATTR
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.rewrite import rewritten
 

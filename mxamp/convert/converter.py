@@ -14,11 +14,11 @@ from mxamp._mxnet import Block, NDArray
 from mxamp._mxnet.arrays import as_nd
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._util.messages import some
-from mxamp.casting.backends import SAVED, Backends
 from mxamp.casting.exclusion import Excluded, Exclusion
-from mxamp.casting.graph_pass import SCOPE_ATTR, STORAGE_ATTR, Options
-from mxamp.casting.pipeline import cast_graph
-from mxamp.casting.policy import Policy
+from mxamp.compiler.backends import SAVED, Backends
+from mxamp.compiler.options import SCOPE_ATTR, STORAGE_ATTR, Options
+from mxamp.compiler.pipeline import cast_graph
+from mxamp.compiler.policy import Policy
 from mxamp.convert.casts import (
     ADDED_ATTR,
     with_marked_casts,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from mxamp._mxnet import Block, Context, LowDtype, containers, mx
 from mxamp._mxnet.arrays import context_list
-from mxamp.casting.backends import backends_for
 from mxamp.casting.exclusion import Excluded
-from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.tracing import model_of_block
+from mxamp.compiler.backends import backends_for
+from mxamp.compiler.policy import make_policy
 from mxamp.convert.arguments import Conditions, Names
 from mxamp.convert.block import ModelBlock, label_names_of
 from mxamp.convert.converter import Converter, convert_safely

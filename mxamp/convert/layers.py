@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from mxamp.casting import table
-from mxamp.casting.policy import Policy, Role
 from mxamp.checkpoint.upgrade import slot_names
+from mxamp.compiler import table
+from mxamp.compiler.policy import Policy, Role
 from mxamp.graph.ir import Entry, Graph, Node
 
 _CASTS = ("Cast", "amp_cast")

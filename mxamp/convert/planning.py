@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 from mxamp._mxnet import Context, NDArray
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW, dtype_of
-from mxamp.casting import scope, table
-from mxamp.casting.backends import backends_for
-from mxamp.casting.graph_pass import Options
-from mxamp.casting.pipeline import cast_graph
-from mxamp.casting.policy import Policy
-from mxamp.casting.replay import emulated
+from mxamp.casting import scope
+from mxamp.compiler import table
+from mxamp.compiler.backends import backends_for
+from mxamp.compiler.options import Options
+from mxamp.compiler.pipeline import cast_graph
+from mxamp.compiler.policy import Policy
+from mxamp.compiler.replay import emulated
 from mxamp.convert.casts import ADDED_ATTR, KEPT_ATTR, without_added_casts
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.rewrite import rewritten, with_dtypes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mxamp.casting import table
+from mxamp.compiler import table
 from mxamp.graph.ir import Graph, Node
 
 DETECTORS = ("_contrib_box_nms", "_contrib_MultiBoxDetection")

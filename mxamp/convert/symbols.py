@@ -9,9 +9,9 @@ from mxamp._mxnet import LowDtype, NDArray, Symbol, mx
 from mxamp._mxnet.arrays import same_kind
 from mxamp._mxnet.dtypes import LOW
 from mxamp._util.messages import suggestion
-from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.model import declaring
 from mxamp.checkpoint.parameters import parameter_names
+from mxamp.compiler.policy import make_policy
 from mxamp.convert.arguments import Arrays, Conditions, Names, copied_params, merged_params
 from mxamp.convert.converter import Converter, convert_safely
 from mxamp.graph.ir import Graph

@@ -12,8 +12,8 @@ from mxamp._mxnet.arrays import at_least_float32, is_sparse, stored_values, valu
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.patches.autograd import is_differentiated
-from mxamp.casting import table
 from mxamp.casting.scope import Operation
+from mxamp.compiler import table
 from mxamp.diagnosis.draws import Draws
 from mxamp.numerics.ranges import Range
 

@@ -11,9 +11,9 @@ from mxamp.export.axes import Axes, Dimension
 from mxamp.export.builder import Builder, Initializer, OnnxNode, Port
 from mxamp.export.inference import all_types
 from mxamp.export.obstacles import first_ones, obstacles, refusal
+from mxamp.export.onnx.simplify import simplified
 from mxamp.export.operation import HINTS, Operation, Surroundings, UnknownShape
 from mxamp.export.registry import TRANSLATORS
-from mxamp.export.simplify import simplified
 from mxamp.graph.attributes import Unsupported
 from mxamp.graph.ir import Entry, Graph, Node
 from mxamp.graph.running import to_numpy

@@ -14,6 +14,8 @@ from mxamp._mxnet import Symbol, mx
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, NAME_OF_CODE, name_of
 from mxamp._util.ordering import depth_first
 
+GROUP_ATTR = "__ctx_group__"  # names the device group of a node
+
 
 @dataclass(eq=False, repr=False)
 class Node:

@@ -12,9 +12,9 @@ from mxamp._mxnet import Context, NDArray, mx
 from mxamp._mxnet.protocols import LowDtypeName
 from mxamp._mxnet.runtime import gpus
 from mxamp._util.messages import mxnet_cause
-from mxamp.casting.backends import bfloat16_choice
 from mxamp.casting.control import autocast
 from mxamp.casting.model import cast_model
+from mxamp.compiler.backends import bfloat16_choice
 from mxamp.errors import AmpError
 from mxamp.graph.running import to_numpy
 from mxamp.training.loop import run_step

@@ -15,8 +15,8 @@ from mxamp._mxnet.gluon import spare_gradients
 from mxamp._mxnet.patches.autograd import backward_in_predict_mode, has_derivative
 from mxamp.casting import levels, scope
 from mxamp.casting.control import precision
-from mxamp.casting.decisions import Layer
 from mxamp.casting.usage import Usage
+from mxamp.compiler.decisions import Layer
 from mxamp.errors import AmpError
 from mxamp.report.text import table_lines
 from mxamp.training.diagnosing import nothing_changed

@@ -37,7 +37,7 @@ from mxamp.verify.data import DataArgument, SampleData, ShapesArgument, normalis
 from mxamp.verify.layer_ranges import measure_ranges
 
 if TYPE_CHECKING:
-    from mxamp.export.checking import Checked, Exporter
+    from mxamp.export.onnx.checking import Checked, Exporter
 
 _TOLERANCES = {"float16": 0.01, "bfloat16": 0.01, FLOAT32: 1e-4, "int8": 0.1}
 _HIDDEN_WEIGHTS = (
@@ -108,7 +108,7 @@ def export_onnx(
         >>> report["passed"], report["onnx"]["inputs"]
         (True, [{'name': 'data', 'dtype': 'float32', 'shape': ['batch', 8]}])
     """
-    from mxamp.export import onnx_file  # noqa: F401 (first, to say what to install)
+    from mxamp.export.onnx import onnx_file  # noqa: F401 (first, to say what to install)
 
     path = output_path("export_onnx", model, params, output)
     name = _dtype_name(dtype)
@@ -164,7 +164,7 @@ def _in_int8(
     bar: ProgressBar,
 ) -> Report:
     """The float32 file is written and checked first, and then quantized."""
-    from mxamp.export.int8.checking import Quantized, quantized
+    from mxamp.export.onnx.int8.checking import Quantized, quantized
 
     found: list[Quantized] = []
 
@@ -226,7 +226,7 @@ class _Saver:
             raise OSError(error.errno, error.strerror, os.fspath(self._path)) from None
 
     def _save(self, graph: Graph, params: Mapping[str, NDArray]) -> Saved:
-        from mxamp.export.checking import Exporter
+        from mxamp.export.onnx.checking import Exporter
 
         exporter = Exporter(graph, params, self._job.samples, self._tolerance)
         # In a folder, since a model holds the name of the file with its weights.

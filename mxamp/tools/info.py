@@ -10,7 +10,7 @@ from mxamp._mxnet.runtime import chosen_threads, default_threads, gpus, is_built
 from mxamp._util import cpu
 from mxamp._util.messages import count
 from mxamp._version import VERSION
-from mxamp.casting.backends import bfloat16_choice
+from mxamp.compiler.backends import bfloat16_choice
 from mxamp.kernels import cpu_choice
 from mxamp.kernels.native import NativeKernels
 

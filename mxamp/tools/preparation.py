@@ -13,9 +13,9 @@ from mxamp._mxnet import LowDtype
 from mxamp._mxnet.dtypes import low_dtype
 from mxamp._util.messages import brief, some
 from mxamp.casting.exclusion import Excluded
-from mxamp.casting.policy import make_policy
 from mxamp.checkpoint.file_kinds import ModelFile, byte_count
 from mxamp.checkpoint.model import Model
+from mxamp.compiler.policy import make_policy
 from mxamp.convert.converter import Converter
 from mxamp.graph.ir import Graph
 from mxamp.graph.running import shape_mode

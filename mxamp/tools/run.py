@@ -19,8 +19,8 @@ from mxamp._mxnet.modern import forking
 from mxamp._mxnet.runtime import gpus
 from mxamp._util.messages import count, printable
 from mxamp.casting import scope
-from mxamp.casting.backends import bfloat16_choice
 from mxamp.casting.usage import Usage
+from mxamp.compiler.backends import bfloat16_choice
 from mxamp.kernels import cpu_choice
 from mxamp.tools import old_numpy
 from mxamp.tools.monitor import Monitor

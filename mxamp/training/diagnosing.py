@@ -16,7 +16,7 @@ from mxamp._mxnet.gluon import stored_arrays
 from mxamp._mxnet.trainers import TrainerParts
 from mxamp.casting import control, scope
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.hooks import owners
+from mxamp.casting.frontends import owners
 from mxamp.diagnosis.recorder import Recorder
 from mxamp.diagnosis.search import Diagnosis, Run, Subject, examine
 from mxamp.scaling.scaler import LossScaler

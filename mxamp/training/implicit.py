@@ -13,7 +13,7 @@ from mxamp._mxnet.trainers import ModuleParts, TrainerParts
 from mxamp._util.files import PathLike
 from mxamp._util.runtime import Patch, runtime
 from mxamp.casting import control
-from mxamp.casting.hooks import executors
+from mxamp.casting.frontends import executors
 from mxamp.casting.model import is_cast
 from mxamp.training import advice
 from mxamp.training.module import init_module

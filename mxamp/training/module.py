@@ -22,7 +22,8 @@ from mxamp._util.signals import signals_deferred
 from mxamp.casting import loss_layers, scope
 from mxamp.casting.control import excluding, precision
 from mxamp.casting.exclusion import Excluded, Exclusion, as_list
-from mxamp.casting.hooks import executors
+from mxamp.casting.frontends import executors
+from mxamp.compiler.passes import loss_scaling
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Graph
 from mxamp.kernels.interface import StepChecks
@@ -190,7 +191,7 @@ class _AmpModule(Mixin, _Module):
         stepper, gradients, plain = self.mxamp_stepper, self._target.gradients(), super().backward
         execs, is_loss = self._parts.executor_group.execs, self._is_loss_output()
         losses = [y.copy() for each in execs for y in compress(each.outputs, is_loss)]
-        name = loss_layers.SCALE_VARIABLE
+        name = loss_scaling.SCALE_VARIABLE
         buffers = [each.arg_dict[name] for each in execs if name in each.arg_dict]
         given = [out_grads] if isinstance(out_grads, mx.nd.NDArray) else out_grads
         attempts = count()

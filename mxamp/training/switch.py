@@ -13,7 +13,7 @@ from mxamp._util.heap import keep_freed_pages
 from mxamp._util.runtime import runtime
 from mxamp.casting import control, scope
 from mxamp.casting.exclusion import Excluded, Exclusion
-from mxamp.casting.policy import make_policy
+from mxamp.compiler.policy import make_policy
 from mxamp.training import advice, implicit
 from mxamp.training.step import backward, late
 

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import is_sparse
-from mxamp.casting import rules
-from mxamp.casting.backends import cpu_backends
-from mxamp.casting.backends.interface import Backend
-from mxamp.casting.graph_pass import CastPass, Options
-from mxamp.casting.lowering import Call, Lowering
-from mxamp.casting.pipeline import lowered
-from mxamp.casting.policy import Policy, Role
-from mxamp.casting.rules.site import ROUNDED, Site
+from mxamp.compiler import rules
+from mxamp.compiler.backends import cpu_backends
+from mxamp.compiler.backends.interface import Backend
+from mxamp.compiler.lowering import Call, Lowering
+from mxamp.compiler.options import Options
+from mxamp.compiler.passes.lower import CastPass
+from mxamp.compiler.pipeline import lowered
+from mxamp.compiler.policy import Policy, Role
+from mxamp.compiler.rules.site import ROUNDED, Site
 from mxamp.convert.casts import without_added_casts
 from mxamp.convert.inference.folding import with_batch_norm_folded, without_copies
 from mxamp.convert.planning import with_uncast_inputs

@@ -8,9 +8,9 @@ from typing import Callable, TypedDict
 
 from mxamp._mxnet import NDArray, mx
 from mxamp._util.messages import mxnet_cause, some
-from mxamp.casting import table
-from mxamp.casting.replay import emulated
 from mxamp.checkpoint.labels import without_loss_layers
+from mxamp.compiler import table
+from mxamp.compiler.replay import emulated
 from mxamp.convert.inference.plan import is_plannable
 from mxamp.errors import AmpError
 from mxamp.graph.ir import Entry, Graph, Node

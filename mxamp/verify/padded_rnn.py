@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from mxamp._mxnet import Symbol, mx
-from mxamp.casting.rules.recurrent import GATES
+from mxamp.compiler.rules.recurrent import GATES
 from mxamp.graph.ir import Node
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from mxamp._mxnet import NDArray
 from mxamp._util.messages import brief, some, suggestion
-from mxamp.casting import table
 from mxamp.checkpoint.model import Model
 from mxamp.checkpoint.upgrade import pooling_doubt
+from mxamp.compiler import table
 from mxamp.graph.ir import Entry, Node, typed_variable
 from mxamp.graph.rewrite import rewritten
 from mxamp.graph.running import shapes_of

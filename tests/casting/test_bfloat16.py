@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mxamp
 from mxamp._mxnet import runtime
-from mxamp.casting.backends import bfloat16_choice, cpu_backends
-from mxamp.casting.graph_pass import Options
-from mxamp.casting.pipeline import cast_graph
-from mxamp.casting.policy import Policy
+from mxamp.compiler.backends import bfloat16_choice, cpu_backends
+from mxamp.compiler.options import Options
+from mxamp.compiler.pipeline import cast_graph
+from mxamp.compiler.policy import Policy
 from mxamp.graph.ir import Graph
 from mxamp.graph.types import has_low_values
 

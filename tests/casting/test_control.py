@@ -102,9 +102,9 @@ def test_a_block_is_traced_once_and_follows_the_precision_in_force(options, monk
     net = Function(lambda F, layers, x: traces.append(F) or layers(x), unit_layer())
     net.hybridize(**options)
     assert precision_of(net) == "float32"
-    real = mxamp.casting.hooks.blocks.plan_graph
+    real = mxamp.casting.frontends.blocks.plan_graph
     monkeypatch.setattr(
-        mxamp.casting.hooks.blocks, "plan_graph", lambda *a: passes.append(1) or real(*a)
+        mxamp.casting.frontends.blocks, "plan_graph", lambda *a: passes.append(1) or real(*a)
     )
     for _ in range(3):
         for dtype in LOW:

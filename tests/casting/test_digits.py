@@ -2,11 +2,11 @@
 
 import mxamp
 from mxamp.casting import levels, probe
-from mxamp.casting.backends import Backends
-from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.graph_pass import Options
-from mxamp.casting.pipeline import plan_graph
-from mxamp.casting.policy import Policy
+from mxamp.compiler.backends import Backends
+from mxamp.compiler.backends.gpu import Gpu
+from mxamp.compiler.options import Options
+from mxamp.compiler.pipeline import plan_graph
+from mxamp.compiler.policy import Policy
 from mxamp.graph.ir import Graph
 from mxamp.tools.run import switched_on
 

@@ -1,11 +1,12 @@
 """The setting "fastest", on a CPU with and without bfloat16."""
 
 import mxamp
-from mxamp.casting import backends, graph_pass, pipeline
-from mxamp.casting.backends import Backends, cpu_backends
-from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.hooks import blocks
-from mxamp.casting.policy import Policy
+from mxamp.casting.frontends import blocks
+from mxamp.compiler import backends, pipeline
+from mxamp.compiler.backends import Backends, cpu_backends
+from mxamp.compiler.backends.gpu import Gpu
+from mxamp.compiler.passes import lower as graph_pass
+from mxamp.compiler.policy import Policy
 from mxamp.graph.ir import Graph
 
 import mxnet as mx

@@ -4,14 +4,14 @@ import math
 
 import mxamp
 from mxamp._mxnet.operators import canonical_name
-from mxamp.casting.backends import Backends, backends_for, cpu_backends
-from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.gradient_sums import APART_ATTR
-from mxamp.casting.graph_pass import Options
-from mxamp.casting.hooks import imperative
-from mxamp.casting.hooks.executors import placed_backends
-from mxamp.casting.pipeline import cast_graph
-from mxamp.casting.policy import Policy, make_policy
+from mxamp.casting.frontends import imperative
+from mxamp.casting.frontends.executors import placed_backends
+from mxamp.compiler.backends import Backends, backends_for, cpu_backends
+from mxamp.compiler.backends.gpu import Gpu
+from mxamp.compiler.options import Options
+from mxamp.compiler.passes.gradient_sums import APART_ATTR
+from mxamp.compiler.pipeline import cast_graph
+from mxamp.compiler.policy import Policy, make_policy
 from mxamp.graph.ir import Entry, Graph
 from mxamp.graph.rewrite import with_shapes
 from mxamp.graph.shapes import infer_shapes

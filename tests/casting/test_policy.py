@@ -2,7 +2,7 @@
 
 import mxamp
 from mxamp._mxnet.operators import canonical_name, registered_names
-from mxamp.casting import table
+from mxamp.compiler import table
 
 import mxnet as mx
 import numpy as np

@@ -1,11 +1,11 @@
 """PReLU's slopes get the gradient of single calls, which MXNet's own graphs often get wrong."""
 
 import mxamp
-from mxamp.casting.backends import Backends
-from mxamp.casting.backends.gpu import Gpu
-from mxamp.casting.graph_pass import Options
-from mxamp.casting.pipeline import cast_graph
-from mxamp.casting.policy import Policy
+from mxamp.compiler.backends import Backends
+from mxamp.compiler.backends.gpu import Gpu
+from mxamp.compiler.options import Options
+from mxamp.compiler.pipeline import cast_graph
+from mxamp.compiler.policy import Policy
 from mxamp.graph.ir import Graph
 
 import mxnet as mx

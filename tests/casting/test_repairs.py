@@ -1,7 +1,7 @@
 """Faults of stock MXNet give the right number wherever casting is on, or a clear error."""
 
 import mxamp
-from mxamp.casting import table
+from mxamp.compiler import table
 
 import mxnet as mx
 import numpy as np

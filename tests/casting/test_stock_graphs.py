@@ -7,8 +7,8 @@ import weakref
 
 import mxamp
 from mxamp._mxnet.gluon import TracedBlock
-from mxamp.casting import backends
 from mxamp.casting.weight_budget import over_budget
+from mxamp.compiler import backends
 from mxamp.graph.ir import Graph
 
 import mxnet as mx

@@ -1,7 +1,7 @@
 """Running a function of arrays as a compiled graph, and by stock MXNet's single calls."""
 
 import mxamp
-from mxamp.casting.rules import compiled
+from mxamp.compiler.rules import compiled
 
 import mxnet as mx
 import numpy as np

@@ -1,9 +1,9 @@
 """Each decomposition gives the values and gradients of MXNet's operator in float64."""
 
 from mxamp._mxnet.operators import _handle, call
-from mxamp.casting import table
-from mxamp.compiler.fragments import DECOMPOSITIONS
-from mxamp.compiler.fusion import FUSED
+from mxamp.compiler import table
+from mxamp.compiler.passes.fusion import FUSED
+from mxamp.compiler.programs.fragments import DECOMPOSITIONS
 
 import mxnet as mx
 import numpy as np

@@ -3,8 +3,8 @@
 import random
 
 import mxamp
-from mxamp.casting import pipeline
-from mxamp.compiler.fusion import FUSED
+from mxamp.compiler import pipeline
+from mxamp.compiler.passes.fusion import FUSED
 
 import mxnet as mx
 import numpy as np

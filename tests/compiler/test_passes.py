@@ -1,7 +1,7 @@
 """Each optional pass does its part, and the results do not depend on it."""
 
 import mxamp
-from mxamp.compiler.passes import OPTIONAL_PASSES
+from mxamp.compiler.switches import OPTIONAL_PASSES
 
 import mxnet as mx
 import pytest

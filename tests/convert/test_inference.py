@@ -5,8 +5,8 @@ import pickle
 
 import mxamp
 from mxamp import load_model
-from mxamp.casting.backends import cpu_backends
-from mxamp.casting.policy import Policy
+from mxamp.compiler.backends import cpu_backends
+from mxamp.compiler.policy import Policy
 from mxamp.convert.inference import fusion, runner
 from mxamp.convert.inference.fusion import fused
 from mxamp.convert.inference.plan import make_plan

@@ -6,7 +6,7 @@ The model is by V. Sanh, L. Debut, J. Chaumond and T. Wolf, under Apache-2.0.
 from pydoc_data.topics import topics
 
 import mxamp
-from mxamp.casting import backends
+from mxamp.compiler import backends
 
 import pytest
 from mxnet import autograd, gluon, nd

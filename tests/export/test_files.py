@@ -8,7 +8,7 @@ from pathlib import Path
 import mxamp
 from mxamp import audit, export_onnx
 from mxamp.cli import main
-from mxamp.export import onnx_file
+from mxamp.export.onnx import onnx_file
 from mxamp.export.operators import elementwise
 from mxamp.export.registry import TRANSLATORS
 

@@ -1,7 +1,7 @@
 """`export_onnx` with `dtype="int8"`, judged on new data and by what the file holds."""
 
 import mxamp
-from mxamp.export.int8.rounding import balanced
+from mxamp.export.onnx.int8.rounding import balanced
 from mxamp.report.text import as_text
 from mxamp.report.verdicts import conversion_verdict
 

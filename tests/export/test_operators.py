@@ -5,10 +5,10 @@ import zlib
 from functools import partial
 
 from mxamp._mxnet.operators import attribute_defaults, canonical_name, registered_names
-from mxamp.casting import table
 from mxamp.checkpoint.upgrade import current_version
+from mxamp.compiler import table
 from mxamp.export.axes import Axes
-from mxamp.export.checking import written
+from mxamp.export.onnx.checking import written
 from mxamp.export.operation import HINTS
 from mxamp.export.operators.elementwise import UNARY
 from mxamp.export.registry import TRANSLATORS

@@ -4,8 +4,8 @@ import json
 import math
 
 import mxamp
-from mxamp.casting import backends
-from mxamp.casting.hooks import low_results
+from mxamp.casting.frontends import low_results
+from mxamp.compiler import backends
 
 import mxnet as mx
 import numpy as np

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from mxamp._mxnet.operators import call
-from mxamp.casting.lowering import Native
+from mxamp.compiler.lowering import Native
 from mxamp.kernels import native
 
 import mxnet as mx

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 
 import mxamp
 from mxamp._mxnet.storage import storage_of
-from mxamp.casting import backends
-from mxamp.casting.hooks import low_results
+from mxamp.casting.frontends import low_results
+from mxamp.compiler import backends
 
 import mxnet as mx
 import numpy as np

@@ -1,8 +1,8 @@
 import os
 import re
 
-from mxamp.casting.backends import bfloat16_choice
 from mxamp.cli import main
+from mxamp.compiler.backends import bfloat16_choice
 from mxamp.tools import check
 from mxamp.tools.check import Finding, recommendation
 

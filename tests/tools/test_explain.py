@@ -1,5 +1,5 @@
 import mxamp
-from mxamp.casting import backends
+from mxamp.compiler import backends
 
 import mxnet as mx
 import numpy as np

@@ -6,7 +6,7 @@ import re
 import mxamp
 from mxamp import export_onnx
 from mxamp.cli import main
-from mxamp.export import onnx_file
+from mxamp.export.onnx import onnx_file
 from mxamp.export.registry import TRANSLATORS
 
 import mxnet as mx

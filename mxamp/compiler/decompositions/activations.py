@@ -6,8 +6,8 @@ import math
 from typing import Callable
 
 from mxamp.compiler.decompositions.arithmetic import unary
-from mxamp.compiler.fragments import Operation, decomposes
-from mxamp.compiler.values import (
+from mxamp.compiler.programs.fragments import Operation, decomposes
+from mxamp.compiler.programs.values import (
     Value,
     erf,
     exp,

@@ -7,9 +7,9 @@ import operator
 from functools import reduce
 from typing import Callable
 
-from mxamp.compiler import values as v
-from mxamp.compiler.fragments import Operation, decomposes
-from mxamp.compiler.values import Value, constant, equal, floor, sqrt, where
+from mxamp.compiler.programs import values as v
+from mxamp.compiler.programs.fragments import Operation, decomposes
+from mxamp.compiler.programs.values import Value, constant, equal, floor, sqrt, where
 from mxamp.graph.attributes import Unsupported
 
 

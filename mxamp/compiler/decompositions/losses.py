@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mxamp.compiler.decompositions.norms import probabilities
-from mxamp.compiler.fragments import Operation, decomposes
-from mxamp.compiler.values import Value, equal, floor, maximum, position, size, where
+from mxamp.compiler.programs.fragments import Operation, decomposes
+from mxamp.compiler.programs.values import Value, equal, floor, maximum, position, size, where
 from mxamp.graph.attributes import Unsupported
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mxamp.compiler.decompositions.reductions import variance
-from mxamp.compiler.fragments import Dimension, Operation, axes_of, decomposes
-from mxamp.compiler.values import Axes, Value, exp, log, sqrt
+from mxamp.compiler.programs.fragments import Dimension, Operation, axes_of, decomposes
+from mxamp.compiler.programs.values import Axes, Value, exp, log, sqrt
 from mxamp.graph.attributes import Unsupported
 
 

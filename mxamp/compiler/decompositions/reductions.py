@@ -5,8 +5,18 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-from mxamp.compiler.fragments import Operation, Tensor, decomposes
-from mxamp.compiler.values import Axes, Value, equal, floor, minimum, position, size, sqrt, where
+from mxamp.compiler.programs.fragments import Operation, Tensor, decomposes
+from mxamp.compiler.programs.values import (
+    Axes,
+    Value,
+    equal,
+    floor,
+    minimum,
+    position,
+    size,
+    sqrt,
+    where,
+)
 from mxamp.graph.attributes import Unsupported
 
 Formula = Callable[[Operation, Value, Axes], Value]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from mxamp.compiler.fragments import Operation, Tensor, axes_of, decomposes
-from mxamp.compiler.values import Value, floor, position, where
+from mxamp.compiler.programs.fragments import Operation, Tensor, axes_of, decomposes
+from mxamp.compiler.programs.values import Value, floor, position, where
 from mxamp.graph.attributes import Unsupported
 
 

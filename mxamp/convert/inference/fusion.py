@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from mxamp.casting import table
+from mxamp.compiler import table
 from mxamp.convert.inference.folding import is_channels_first
 from mxamp.graph.analyses import made_of, user_counts
 from mxamp.graph.ir import Entry, Graph, Node, integers

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.dtypes import LOW
-from mxamp.casting.backends import Backends
-from mxamp.casting.decisions import CastGraph
-from mxamp.casting.graph_pass import SCOPE_ATTR, Options
 from mxamp.casting.levels import Verdicts
-from mxamp.casting.pipeline import plan_graph
-from mxamp.casting.policy import Policy
 from mxamp.checkpoint.deployment import downstream
+from mxamp.compiler.backends import Backends
+from mxamp.compiler.decisions import CastGraph
+from mxamp.compiler.options import SCOPE_ATTR, Options
+from mxamp.compiler.pipeline import plan_graph
+from mxamp.compiler.policy import Policy
 from mxamp.convert.casts import without_added_casts
 from mxamp.convert.inference.folding import (
     split_off_constants,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from mxamp.casting.rules.recurrent import GATES
+from mxamp.compiler.rules.recurrent import GATES
 from mxamp.export.operation import Operation
 from mxamp.export.torch.operators import rule
 from mxamp.export.torch.program import Held, Program, as_tuple, short_float

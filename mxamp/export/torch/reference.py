@@ -15,9 +15,9 @@ from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import attribute_defaults, call
 from mxamp._util.messages import mxnet_cause
 from mxamp.casting.control import autocast
-from mxamp.casting.rules.recurrent import one_layer_at_a_time
 from mxamp.checkpoint.deployment import stops_gradient
 from mxamp.compiler.decompositions.activations import SELU_ALPHA, SELU_SCALE
+from mxamp.compiler.rules.recurrent import one_layer_at_a_time
 from mxamp.errors import AmpError
 from mxamp.export.axes import Axes
 from mxamp.graph.attributes import attribute_text

@@ -17,7 +17,7 @@ from mxamp._mxnet.trainers import ModuleParts
 from mxamp._util.runtime import Patch, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.policy import Policy
+from mxamp.compiler.policy import Policy
 from mxamp.tools.skip_advice import copied
 from mxamp.tools.verifying.replay import BlockReplay, ModuleReplay, Replay
 from mxamp.training.step.block_calls import block_calls, is_for_training

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.trainers import ModuleParts
 from mxamp._util.files import PathLike, atomic_path
-from mxamp.casting.hooks.executors import watch_owner
+from mxamp.casting.frontends.executors import watch_owner
 from mxamp.casting.levels import restore_watches, saved_watches
 from mxamp.errors import ModelFileError
 from mxamp.optim.stock_states import copied_to, join_state, split_state

@@ -1,0 +1,112 @@
+"""The passes that turn a graph into a plan, for blocks, executors and loaded models alike."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mxamp._mxnet import mx
+from mxamp.compiler.decisions import CastGraph
+from mxamp.compiler.options import Options, without_storage_casts
+from mxamp.compiler.passes import loss_scaling
+from mxamp.compiler.passes.attention import with_attention_joined
+from mxamp.compiler.passes.cells import with_cells_rolled_up
+from mxamp.compiler.passes.fusion import fused
+from mxamp.compiler.passes.gradient_sums import with_a_copy_for_each_user, with_private_inputs
+from mxamp.compiler.passes.lower import CastPass
+from mxamp.compiler.passes.repairs import (
+    with_copies_inside_control_flow,
+    with_dropout_between_layers,
+    with_whole_control_flow_gradients,
+)
+from mxamp.compiler.rules.gpu import with_casts_apart_from_rectifiers
+from mxamp.graph.ir import Graph, Node
+from mxamp.graph.shapes import infer_shapes
+from mxamp.kernels.operators import NATIVE_PREFIX
+
+
+def cast_graph(graph: Graph, options: Options) -> Graph:
+    """A new graph with the same variables, and float32 outputs."""
+    return plan_graph(graph, options).graph
+
+
+def plan_graph(graph: Graph, options: Options) -> CastGraph:
+    graph = without_storage_casts(graph)
+    for run in (_repair, _roll_up_cells):
+        graph = run(graph, options)
+    cast = lowered(graph, options)
+    for run in (_keep_gpu_roundings, _scale_losses, _separate_gradients):
+        cast.graph = run(cast.graph, options)
+    return cast
+
+
+def _repair(graph: Graph, options: Options) -> Graph:
+    if not (options.training and options.shapes):
+        return graph
+    if options.train_mode is None and options.backends.float16.runs_on_cpu and not options.groups:
+        graph = with_dropout_between_layers(graph)
+    graph = with_whole_control_flow_gradients(graph, options.dtypes)
+    return with_copies_inside_control_flow(graph)
+
+
+def _roll_up_cells(graph: Graph, options: Options) -> Graph:
+    def rolling_scope(node: Node) -> object | None:
+        has_products = not options.placement(node)[0].kernels.operators.missing_products
+        return options.merging_scope(node) if has_products else None
+
+    is_plain = not options.sparse and "float64" not in options.dtypes.values()
+    is_wanted = options.shapes and is_plain and options.runs("cells")
+    return with_cells_rolled_up(graph, rolling_scope) if is_wanted else graph
+
+
+def lowered(graph: Graph, options: Options, casting: type[CastPass] = CastPass) -> CastGraph:
+    """With native operators wherever shape inference gets past them."""
+    cast = _lower(graph, options, casting)
+    if _shapes_get_through(cast.graph, options):
+        return cast
+    return _lower(graph, replace(options, shapes_flow_forward=False), casting)
+
+
+def _lower(graph: Graph, options: Options, casting: type[CastPass]) -> CastGraph:
+    """The rules match patterns, and choose precision, layout and kernel. Neighbours then join."""
+    cast = casting(graph, options).result()
+    if cast.parts:
+        cast.graph, compiled = fused(cast.graph, cast.parts, joins=options.runs("fusion"))
+        cast.leave_to_mxnet(cast.parts.keys() - compiled)
+    if options.runs("attention"):
+        cast.graph = with_attention_joined(cast.graph)
+    return cast
+
+
+def _shapes_get_through(graph: Graph, options: Options) -> bool:
+    """MXNet infers no shape backwards through one of mxamp's operators."""
+    if options.shapes and any(node.op.startswith(NATIVE_PREFIX) for node in graph.nodes):
+        try:
+            infer_shapes(graph, [], options.shapes)
+        except mx.MXNetError:
+            return False
+    return True
+
+
+def _keep_gpu_roundings(graph: Graph, options: Options) -> Graph:
+    # Without shapes the graph is being converted for the user, and gains nothing but casts.
+    if options.shapes and not options.backends.float16.runs_on_cpu and not options.marks_layers:
+        return with_casts_apart_from_rectifiers(graph)
+    return graph
+
+
+def _scale_losses(graph: Graph, options: Options) -> Graph:
+    if options.scaled_layers is None:
+        return graph
+    backend = options.backends.of(options.policy.dtype)
+    has_programs = not (backend.is_emulation or backend.kernels.operators.missing)
+    is_fit = has_programs and options.runs("programs") and not (options.sparse or options.groups)
+    layers = options.scaled_layers(graph)
+    return loss_scaling.scale_gradients(graph, layers, options.shapes if is_fit else {})
+
+
+def _separate_gradients(graph: Graph, options: Options) -> Graph:
+    if not options.training:
+        return graph
+    graph = with_a_copy_for_each_user(graph) if options.shapes else graph
+    constant = {*options.constant, loss_scaling.SCALE_VARIABLE}
+    return with_private_inputs(graph, options.accumulating, constant)

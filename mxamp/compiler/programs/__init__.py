@@ -1,0 +1,1 @@
+"""Fused programs: their primitives, how they join, their gradients and their schedule."""

@@ -1,0 +1,102 @@
+"""BatchNorm on a CPU, alone or with the residual and the rectifier that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mxamp._mxnet.dtypes import FLOAT32
+from mxamp.compiler.backends.interface import Platform
+from mxamp.compiler.lowering import Apply, Lowering, Native
+from mxamp.compiler.rules.convolution import CLIPPING, RECTIFIERS, clipping_of
+from mxamp.compiler.rules.elementwise import followed
+from mxamp.compiler.rules.layouts import fills_blocks, on_channels_last
+from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.site import WIDE, Site
+from mxamp.graph.ir import Node
+
+_GAMMA, _BETA, _MEAN, _VARIANCE, _RESIDUAL = range(1, 6)
+
+
+@rule("BatchNorm")
+def _after_own_convolution(site: Site) -> Lowering | None:
+    attrs, call = site.attrs, site.call
+    if not site.operands[0].is_channels_last or not site.can_be_native():
+        return None
+    fits = all(shape == site.shapes[0] for shape in site.shapes[_RESIDUAL:])
+    if int(attrs.get("axis", 1)) != 1 or site.flag("output_mean_var") or not fits:
+        return None
+    mode = False if site.flag("use_global_stats") else call.train_mode
+    lowering = on_channels_last(
+        site,
+        "batch_norm",
+        (0, *range(_RESIDUAL, len(site.operands))),
+        eps=float(attrs.get("eps", 1e-3)),
+        momentum=float(attrs.get("momentum", 0.9)),
+        fix_gamma="fix_gamma" not in attrs or site.flag("fix_gamma"),
+        has_residual=len(site.operands) > _RESIDUAL,
+        statistics={True: "batch", False: "running", None: ""}[mode],
+        **attrs.get(CLIPPING, {}),
+    )
+    lowering.inputs[_GAMMA:_RESIDUAL] = [WIDE] * 4
+    trained = [i for i in (_BETA, _GAMMA) if site.operands[i].may_need_gradient]
+    updates = call.training and mode is not False
+    if updates and not trained and not call.declares_states:
+        return None  # nothing would tell the engine that the statistics are written
+    assert isinstance(lowering.substitute, Native)
+    # A Module knows its auxiliary states by an operator that declares to write them.
+    fenced = (*trained, _BETA)[0] if updates or call.declares_states else None
+    plain, channels = lowering.substitute, site.shapes[0][1]
+    substitute = _OwnBatchNorm(
+        plain.name, plain.settings, plain.order, fenced, mode is None, channels
+    )
+    return lowering._replace(substitute=substitute)
+
+
+@dataclass(frozen=True)
+class _OwnBatchNorm(Native):
+    """An extension can neither declare that its backward pass writes an input, nor learn the mode.
+
+    Tiny BatchNorms of MXNet's do both for it. Float16 avoids oneDNN, which is slow for one row.
+    """
+
+    fenced: int | None  # a parameter whose gradient makes the backward pass of the fence run
+    asks_mode: bool
+    channels: int
+
+    def __call__(self, apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        more = []
+        if self.fenced is not None:
+            # Its backward pass comes after ours, so whoever reads the statistics waits for both.
+            row = apply("_zeros", shape=(1, self.channels), dtype="float16")
+            scale = apply("_zeros", shape=(self.channels,), dtype=FLOAT32)
+            operands = row, scale, inputs[self.fenced], inputs[_MEAN], inputs[_VARIANCE]
+            more.append(apply("BatchNorm", *operands, use_global_stats=True, fix_gamma=False))
+        if self.asks_mode:
+            # Ones come out as zeros in train mode alone.
+            zeros = [apply("_zeros", shape=(1,), dtype=FLOAT32) for _ in range(4)]
+            more.append(apply("BatchNorm", apply("_ones", shape=(1, 1), dtype=FLOAT32), *zeros))
+        whole = Native(self.name, self.settings, tuple(range(len(inputs) + len(more))))
+        return whole(apply, [*inputs, *more], attrs)
+
+
+@rule("BatchNorm")
+@rule("BatchNorm", on=Platform.SAVED)
+def _on_onednn(site: Site) -> Lowering | None:
+    return followed(site) if int(site.attrs.get("axis", 1)) == 1 and fills_blocks(site) else None
+
+
+@pattern(*RECTIFIERS)
+def _with_rectifier(node: Node, absorb: Surroundings) -> Match | None:
+    """relu(BatchNorm(x)) or relu(BatchNorm(x) + residual), the two halves of a ResNet's block."""
+    if not (clipping := clipping_of(node)):
+        return None
+    if norm := absorb(node.inputs[0], "BatchNorm"):
+        return Match(norm.op, {**norm.attrs, CLIPPING: clipping}, norm.inputs, [norm])
+    total = absorb(node.inputs[0], "elemwise_add", "broadcast_add", "_npi_add")
+    for branch, residual in (total.inputs, total.inputs[::-1]) if total else ():
+        if total and (norm := absorb(branch, "BatchNorm")):
+            attrs, inputs = {**norm.attrs, CLIPPING: clipping}, [*norm.inputs, residual]
+            return Match(norm.op, attrs, inputs, [total, norm])
+    return None

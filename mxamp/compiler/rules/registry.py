@@ -1,0 +1,82 @@
+"""Where the rules are entered. All of it is filled as the families are imported."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable, NamedTuple, Optional, Protocol
+
+from mxamp._mxnet import NDArray
+from mxamp.compiler.backends.interface import Platform
+from mxamp.compiler.lowering import Lowering
+from mxamp.compiler.rules.site import Site
+from mxamp.graph.ir import Entry, Node
+
+# None passes the call on to the next rule, and at last to the default for its role.
+Rule = Callable[[Site], Optional[Lowering]]
+Repair = Callable[[Site, Lowering], Optional[Lowering]]
+
+
+class Match(NamedTuple):
+    """Several nodes as one call, which takes the place of the last if a native operator fits."""
+
+    op: str
+    attrs: Mapping[str, Any]
+    inputs: list[Entry]
+    absorbed: list[Node]
+
+
+class Surroundings(Protocol):
+    def __call__(self, entry: Entry, *ops: str, uses: int = 1) -> Node | None:
+        """The node behind `entry`, if it is one of `ops` and a pattern may absorb it."""
+
+
+Pattern = Callable[[Node, Surroundings], Optional[Match]]
+
+RULES: dict[tuple[Platform, str], list[Rule]] = defaultdict(list)
+REPAIRS: dict[str, Repair] = {}
+GPU_REPAIRS: dict[str, Repair] = {}
+REPAIRED_ALONE: dict[str, Callable[[int], bool]] = {}
+PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
+# The operators that a rule may replace even when they are called by themselves on float32.
+FASTER_ALONE: set[str] = set()
+
+
+def rule(*ops: str, on: Platform = Platform.CPU, alone: bool = False) -> Callable[[Rule], Rule]:
+    def enter(function: Rule) -> Rule:
+        for op in ops:
+            RULES[on, op].append(function)
+        FASTER_ALONE.update(ops if alone else ())
+        return function
+
+    return enter
+
+
+def repair(
+    *ops: str, on_gpu_too: bool = False, alone: Callable[[int], bool] | None = None
+) -> Callable[[Repair], Repair]:
+    """`alone` tells by the rank of its data whether a single call in float32 may need it."""
+
+    def enter(function: Repair) -> Repair:
+        for op in ops:
+            REPAIRS[op] = function
+            if on_gpu_too:
+                GPU_REPAIRS[op] = function
+            if alone:
+                REPAIRED_ALONE[op] = alone
+        return function
+
+    return enter
+
+
+def may_need_repair(op: str, inputs: Sequence[NDArray]) -> bool:
+    return op in REPAIRED_ALONE and bool(inputs) and REPAIRED_ALONE[op](inputs[0].ndim)
+
+
+def pattern(*last_ops: str) -> Callable[[Pattern], Pattern]:
+    def enter(function: Pattern) -> Pattern:
+        for op in last_ops:
+            PATTERNS[op].append(function)
+        return function
+
+    return enter
