@@ -14,6 +14,8 @@ LOW = ("float16", "bfloat16")
 FASTEST = "fastest"  # stands for whichever dtype is faster, layer by layer
 CASTABLE = (FLOAT32, *LOW)
 BFLOAT16 = numpy.dtype([("bfloat16", numpy.uint16)])
+# Every operator call asks this, and it is too short to release the GIL for.
+_GET_DTYPE = ctypes.PyDLL(mx.base._LIB._name).MXNDArrayGetDType
 
 
 def name_of(dtype: Any) -> str:
@@ -38,7 +40,8 @@ def numpy_dtype(name: str) -> Any:
 
 def dtype_of(array: NDArray) -> str:
     code = ctypes.c_int()
-    mx.base.check_call(mx.base._LIB.MXNDArrayGetDType(array.handle, ctypes.byref(code)))
+    if status := _GET_DTYPE(array.handle, ctypes.byref(code)):
+        mx.base.check_call(status)
     return NAME_OF_CODE[code.value]
 
 

@@ -17,7 +17,7 @@ from mxamp._mxnet.storage import storage_of
 
 import numpy
 
-_REQUEST = attrgetter("_grad_req")
+_FOR_NAMES = frozenset({"_scope", "_cached_graph", "_counter", "_init_counter"})
 dtype_and_request = attrgetter("_dtype", "_grad_req")  # of a parameter
 
 
@@ -46,10 +46,6 @@ def has_parameters(block: Any) -> bool:
     return bool(is_owner) or any(map(has_parameters, block._children.values()))
 
 
-def has_frozen_parameter(block: Any) -> bool:
-    return "null" in map(_REQUEST, block._params._params.values())
-
-
 def opens_name_scope(block: Any) -> bool:
     """If not, its operators are named as its caller's are."""
     return not block._empty_prefix
@@ -61,7 +57,7 @@ def has_graph(block: Any) -> bool:
 
 def attributes_of(block: Block) -> list[object]:
     """The values of its attributes, but for those that only naming and shape inference use."""
-    return [value for name, value in vars(block).items() if name not in ("_scope", "_cached_graph")]
+    return [value for name, value in vars(block).items() if name not in _FOR_NAMES]
 
 
 def is_hybridized_or_hooked(block: Any) -> bool:
@@ -77,21 +73,35 @@ class TracedBlock(mx.gluon.HybridBlock):
         self._source, self._active = weakref.ref(block), True
         self._params.update(block.collect_params())
 
-    def trace_and_run(self, data: NDArray) -> NDArray:
+    def trace_and_run(self, *inputs: Any) -> Any:
         # Tracing uses up names, and leaves each parameter a variable that `cast` does not renew.
         variables = {param: param._var for param in self._params.values()}
         try:
             for param in variables:
                 param._var = None
             with mx.name.NameManager():
-                return self.forward(data)
+                return self.forward(*inputs)
         finally:
             for param, variable in variables.items():
                 param._var = variable
 
-    def hybrid_forward(self, F: object, data: Symbol) -> Any:
+    def hybrid_forward(self, F: object, *inputs: Any) -> Any:
         source: Any = self._source()
-        return source.forward(data)
+        return source.forward(*inputs)
+
+
+class TracedCell(TracedBlock):
+    """For a cell whose output is its first state. A graph would give a copy of that."""
+
+    def forward(self, *inputs: Any) -> Any:
+        source: Any = self._source()
+        step = source._counter + 1  # it names its operators by the step
+        states = super().forward(*inputs)
+        source._counter = step
+        return states[0], states
+
+    def hybrid_forward(self, F: object, *inputs: Any) -> Any:
+        return super().hybrid_forward(F, *inputs)[1]
 
 
 def parameters_by_path(block: Any) -> dict[str, Any]:

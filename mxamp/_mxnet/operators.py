@@ -3,26 +3,73 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from ctypes import byref
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Callable
 
 from mxamp._mxnet import NDArray, mx
+from mxamp._mxnet.modern.attributes import text_of
 
 _LIB = mx.base._LIB
-_invoke = mx.nd._internal._imperative_invoke
+_INVOKE, check_call = _LIB.MXImperativeInvokeEx, mx.base.check_call
+_Handles, _Integers = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int)
+Run = Callable[[Sequence[NDArray], Any], Any]  # (inputs, the arrays to write or None) -> outputs
+
+
+class Invocation:
+    """An operator with its attributes, which are encoded once for all its calls."""
+
+    def __init__(self, handle: int, is_numpy: bool, gives_list: bool, *texts: str) -> None:
+        """`texts` are the attributes' names, and then their values."""
+        names, values = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+        # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
+        values = tuple("bfloat16" if value == "void16" else value for value in values)
+        self.op, self.attrs = name_of_handle(handle), dict(zip(names, values))
+        self._handle, self._gives_list = ctypes.c_void_p(handle), gives_list
+        self._attributes = len(names), mx.base.c_str_array(names), mx.base.c_str_array(values)
+        self._array = mx.np.multiarray._np_ndarray_cls if is_numpy else mx.nd.sparse._ndarray_cls
+
+    def run(self, inputs: Sequence[NDArray], out: Any) -> Any:
+        count, results, stypes = ctypes.c_int(), _Handles(), _Integers()
+        if out is not None:
+            targets = mx.base.c_handle_array([out] if isinstance(out, mx.nd.NDArray) else out)
+            count.value, results = len(targets), _Handles(targets)
+        given = self._handle, len(inputs), handles_of(inputs), byref(count), byref(results)
+        if out is not None:  # in one statement, as the actions of an Agenda must end
+            return check_call(_INVOKE(*given, *self._attributes, byref(stypes))) or out
+        check_call(_INVOKE(*given, *self._attributes, byref(stypes)))
+        if count.value == 1 and not self._gives_list:
+            return self._array(ctypes.c_void_p(results[0]), True, stypes[0])
+        found = zip(results[: count.value], stypes[: count.value])
+        return [self._array(ctypes.c_void_p(handle), True, stype) for handle, stype in found]
+
+
+_known_invocation = lru_cache(maxsize=4096)(Invocation)
+
+
+def invocation_of(
+    handle: int, names: Iterable[str], values: Iterable[object], is_numpy: bool, gives_list: bool
+) -> Invocation:
+    """The same object for equal calls, so that it can be a key."""
+    return _known_invocation(handle, is_numpy, gives_list, *names, *map(text_of, values))
+
+
+def handles_of(arrays: Sequence[NDArray]) -> Any:
+    """As a C array."""
+    return b"".join([array.handle for array in arrays])
 
 
 def call(op: str, *inputs: NDArray, out: NDArray | None = None, **attrs: Any) -> NDArray:
     """Run `op` with no automatic casts, on classic or NumPy arrays; the result is of their kind."""
     is_numpy = bool(inputs) and isinstance(inputs[0], mx.np.ndarray)
-    return _invoke(_handle(op), inputs, list(attrs), list(attrs.values()), out, is_numpy, False)
+    return invocation_of(handle_of(op), attrs, attrs.values(), is_numpy, False).run(inputs, out)
 
 
 def canonical_name(op: str) -> str | None:
     """The name that `op` has in a graph, or None if it is not registered."""
     try:
-        return name_of_handle(_handle(op))
+        return name_of_handle(handle_of(op))
     except mx.MXNetError:
         return None
 
@@ -36,9 +83,7 @@ def registered_names() -> list[str]:
 @cache
 def name_of_handle(handle: int) -> str:
     name = ctypes.c_char_p()
-    mx.base.check_call(
-        _LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name))
-    )
+    check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
     return mx.base.py_str(name.value)
 
 
@@ -51,9 +96,9 @@ def input_names(op: str, attrs: Mapping[str, Any]) -> Sequence[str]:
 def _input_names(op: str, attrs: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
     keys, values = [key for key, _ in attrs], [value for _, value in attrs]
     handle = mx.base.SymbolHandle()
-    mx.base.check_call(
+    check_call(
         _LIB.MXSymbolCreateAtomicSymbol(
-            ctypes.c_void_p(_handle(op)),
+            ctypes.c_void_p(handle_of(op)),
             len(keys),
             mx.base.c_str_array(keys),
             mx.base.c_str_array(values),
@@ -66,15 +111,15 @@ def _input_names(op: str, attrs: tuple[tuple[str, str], ...]) -> tuple[str, ...]
 
 
 @cache
-def _handle(op: str) -> int:
+def handle_of(op: str) -> int:
     handle = ctypes.c_void_p()
-    mx.base.check_call(_LIB.NNGetOpHandle(mx.base.c_str(op), ctypes.byref(handle)))
+    check_call(_LIB.NNGetOpHandle(mx.base.c_str(op), ctypes.byref(handle)))
     return handle.value or 0
 
 
 def load_library(path: str) -> None:
     """Register a library's operators. Unlike mx.library.load, this rebuilds no Python module."""
-    mx.base.check_call(_LIB.MXLoadLib(mx.base.c_str(path), ctypes.c_uint(0)))
+    check_call(_LIB.MXLoadLib(mx.base.c_str(path), ctypes.c_uint(0)))
 
 
 def c_function(name: str) -> ctypes.c_void_p:

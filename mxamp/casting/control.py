@@ -18,12 +18,12 @@ from mxamp._util.runtime import Patch, Replacement, runtime
 from mxamp.casting import scope
 from mxamp.casting.exclusion import Excluded, Exclusion
 from mxamp.casting.frontends import (
+    array_casts,
     blocks,
     executors,
     functions,
     imperative,
     owners,
-    shortcut,
     weights,
 )
 from mxamp.compiler.options import SCOPE_ATTR
@@ -37,14 +37,13 @@ def _entry_points() -> list[Replacement]:
         imperative.run_operator,
         blocks.run_cached_graph,
         executors.bind_executor,
-        shortcut.is_left_alone,
     )
     call_function = functools.partial(functions.call_function, hooks_held)
     return [
         *hook_replacements(handlers),
         owners.owning_calls(),
-        around(mx.nd.NDArray, "attach_grad", imperative.attach_grad),
-        around(mx.np.ndarray, "attach_grad", imperative.attach_grad),
+        around(mx.nd.NDArray, "attach_grad", array_casts.attach_grad),
+        around(mx.np.ndarray, "attach_grad", array_casts.attach_grad),
         around(mx.sym.Symbol, "bind", executors.bind_symbol),
         around(mx.sym.Symbol, "simple_bind", executors.bind_symbol),
         around(mx.gluon.Parameter, "data", weights.parameter_data),
@@ -78,6 +77,7 @@ def hooks_held() -> AbstractContextManager[None]:
 
 def keep_hooks() -> None:
     """Leave the hooks in until `deinit`. With casting off, they serve loss layers and bfloat16."""
+    imperative.call_plans.read_settings_again()
     runtime.hold(HOOKS)
     runtime.hold(autograd.PATCH)
 
@@ -153,6 +153,7 @@ def precision(
 ) -> Iterator[None]:
     """Open a scope of `dtype`, or with None one without casting."""
     thread = scope.thread
+    imperative.call_plans.read_settings_again()
     cast_model = cast_model or bool(thread.scopes and thread.scopes[-1].in_cast_model)
     if dtype is None and cast_model:
         dtype = FLOAT32  # low parameters still have to be widened
@@ -163,7 +164,7 @@ def precision(
         policy = None if dtype is None else base_policy().with_dtype(dtype)
         stack.callback(setattr, thread, "owner", thread.owner)
         thread.owner = thread.owner._replace(is_model=True)
-        thread.scopes.append(scope.Scope(policy, cast_model, {}))
+        thread.scopes.append(scope.Scope(policy, cast_model))
         stack.callback(thread.scopes.pop)
         yield
         if scope.process.has_recorded_float16:

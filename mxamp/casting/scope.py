@@ -19,7 +19,6 @@ from mxamp.compiler.policy import Policy
 class Scope(NamedTuple):
     policy: Policy | None  # None turns casting off
     in_cast_model: bool
-    notes: dict[Any, Any]  # for whatever must not outlast it
 
 
 class Owner(NamedTuple):
@@ -62,12 +61,11 @@ class _ProcessState:
     has_recorded_float16: bool = False
     has_bfloat16_weights: bool = False
     has_attached_gradients: bool = False  # to an array that is no Parameter's
-    has_low_results: bool = False  # until then, no call need look for one; see low_results.py
     observer: Observer | None = None  # of graphs, and of single calls that a rule could change
 
     def close(self) -> None:
         self.policy, self.exclusions = None, ()
-        self.is_automatic = self.has_recorded_float16 = self.has_low_results = False
+        self.is_automatic = self.has_recorded_float16 = False
 
 
 @dataclass

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Callable, Union, cast
+from typing import Union, cast
 
 from mxamp._mxnet import Block, NDArray, Symbol, containers, mx
 from mxamp._mxnet.arrays import as_nd, in_current_front_end
 from mxamp._mxnet.dtypes import dtype_of
+from mxamp._mxnet.operators import Invocation, Run
 from mxamp._mxnet.patches.hooks import Handlers, hook_replacements
 from mxamp._util.runtime import Patch, runtime
 from mxamp.casting import scope
@@ -221,11 +222,9 @@ def _operands() -> Iterator[tuple[list[NDArray], list[NDArray]]]:
     arrays: list[NDArray] = []
     copies: list[NDArray] = []
 
-    def note(
-        op: str, inputs: Sequence[NDArray], attrs: object, out: object, run: Callable[..., object]
-    ) -> object:
+    def note(invocation: Invocation, inputs: Sequence[NDArray], out: object, run: Run) -> object:
         arrays.extend(inputs)
-        if op == "_copyto" and isinstance(out, mx.nd.NDArray):
+        if invocation.op == "_copyto" and isinstance(out, mx.nd.NDArray):
             copies.append(out)
         return run(inputs, out)
 

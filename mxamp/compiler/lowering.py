@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet.dtypes import FLOAT32, LOW
@@ -77,13 +78,8 @@ class Call(NamedTuple):
     has_other_ranks_convolved: bool = False  # its graph has a 1-D or 3-D convolution
     may_need_second_derivative: bool = False
     declares_states: bool = False  # its auxiliary states must still be known as such
-    is_widened: bool = False  # a single call may give bfloat16, and Python then gets a copy
     is_attention: bool = False  # it makes the scores or their softmax, or takes that
     kept: Kept = Kept.NOTHING
-
-    @property
-    def may_stay_low(self) -> bool:
-        return self.in_graph or self.is_widened
 
 
 # apply(op, *inputs, **attrs) runs an operator, or makes its graph node.
@@ -101,10 +97,13 @@ class Native:
     settings: tuple[tuple[str, object], ...]
     order: tuple[int, ...]  # of the operands
 
+    @cached_property
+    def texts(self) -> dict[str, str]:
+        return {key: attribute_text(value) for key, value in self.settings}
+
     def __call__(self, apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-        texts = {key: attribute_text(value) for key, value in self.settings}
         operands = [inputs[position] for position in self.order]
-        return apply(NATIVE_PREFIX + self.name, *operands, num_args=len(operands), **texts)
+        return apply(NATIVE_PREFIX + self.name, *operands, num_args=len(operands), **self.texts)
 
 
 class Lowering(NamedTuple):

@@ -1,4 +1,4 @@
-"""The cache of one model's plans."""
+"""The cache of plans."""
 
 from __future__ import annotations
 
@@ -13,7 +13,19 @@ from mxamp.graph.ir import Graph
 from mxamp.graph.shapes import Shapes
 
 Runnable = TypeVar("Runnable")
-_MAX_SHAPES = 4096  # for which a model remembers its plan
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+_MAX_ENTRIES = 4096
+
+
+class Recent(dict[Key, Value]):
+    """A cache that starts again when it is full, as it may be after many shapes."""
+
+    def add(self, key: Key, value: Value) -> Value:
+        if len(self) >= _MAX_ENTRIES:
+            self.clear()
+        self[key] = value
+        return value
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class Plans(Generic[Runnable]):
     """A `setting` is all that decides a plan, but for the shapes. `sizes` stands for those."""
 
     def __init__(self) -> None:
-        self._by_sizes: dict[tuple[Hashable, Hashable], Plan[Runnable]] = {}
+        self._by_sizes: Recent[tuple[Hashable, Hashable], Plan[Runnable]] = Recent()
         self._by_setting: dict[Hashable, list[tuple[CastGraph, Runnable]]] = {}
         self._by_graph: dict[tuple[str, Hashable], Runnable] = {}
         self._lock = threading.RLock()  # several threads may serve one model
@@ -58,10 +70,7 @@ class Plans(Generic[Runnable]):
                 cast, runnable = make()
                 made.insert(0, (cast, runnable))
                 decisions = cast.decisions
-            if len(self._by_sizes) >= _MAX_SHAPES:
-                self._by_sizes.clear()
-            plan = self._by_sizes[setting, sizes] = Plan(runnable, cast, describe(decisions))
-        return plan
+            return self._by_sizes.add((setting, sizes), Plan(runnable, cast, describe(decisions)))
 
     def shared(
         self, graph: Graph, build: Callable[[], Runnable], kind: Hashable = None

@@ -83,6 +83,9 @@ TWICE_DIFFERENTIABLE = names("""
     _npi_add_scalar _npi_subtract_scalar _npi_rsubtract_scalar _contrib_div_sqrt_dim
 """)
 
+# These have none either, so no second derivative is lost by what comes after them.
+FIRST_ORDER = names("_CachedOp Convolution Deconvolution BatchNorm Pooling RNN Reshape")
+
 # These have no backward operator: the gradient of their result is also that of their inputs.
 HANDS_GRADIENT_ON = names("elemwise_add _contrib_round_ste _contrib_sign_ste")
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from mxamp._mxnet import NDArray
 from mxamp._mxnet.arrays import Step, run_steps
+from mxamp._mxnet.descriptions import circumstances
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._util.agenda import Action
@@ -119,6 +120,10 @@ class Kernels(ABC):
     @property
     def operators(self) -> Operators:
         return Operators.none("the native library was not built, or MXAMP_KERNELS turns it off")
+
+    def signature(self, inputs: Sequence[NDArray]) -> Hashable:
+        """A key that is equal only for calls in equal `circumstances`. It serves any device."""
+        return circumstances(inputs)
 
     def has_failed(self, handles: Sequence[int]) -> bool | None:
         """Whether an operator that these arrays depend on has failed; None if it cannot be known.

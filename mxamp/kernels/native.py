@@ -22,7 +22,7 @@ from mxamp._mxnet.arrays import (
     value_count,
 )
 from mxamp._mxnet.dtypes import CODE_OF_NAME, FLOAT32, dtype_of
-from mxamp._mxnet.operators import c_function, call, load_library, plain_layout_function
+from mxamp._mxnet.operators import c_function, call, handles_of, load_library, plain_layout_function
 from mxamp._mxnet.patches.waits import wait_for
 from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
 from mxamp._util.agenda import Action
@@ -42,6 +42,12 @@ _SCAN_ENTRY = struct.Struct("3q")
 _C_FUNCTIONS = (
     *("MXEnginePushSyncND", "MXNDArrayWaitToRead", "MXNDArrayGetData"),
     *("MXShallowCopyNDArray", "MXNDArrayFree"),
+)
+# In the order of `Api` in csrc/signatures.cc.
+_QUESTIONS = (
+    *("MXAutogradIsRecording", "MXAutogradIsTraining", "MXNDArrayGetDType"),
+    *("MXNDArrayGetStorageType", "MXNDArrayGetContext", "MXNDArrayGetShapeEx", "MXNDArrayGetGrad"),
+    *("MXNDArrayFree", "MXAutogradGetSymbol", "MXSymbolGetName", "MXSymbolGetAttr", "MXSymbolFree"),
 )
 
 
@@ -68,6 +74,9 @@ class NativeKernels(Kernels):
         self.library.mxamp_instruction_set.restype = ctypes.c_char_p
         self.library.mxamp_describe_rule.restype = ctypes.c_char_p
         self.instruction_set: str = self.library.mxamp_instruction_set().decode()
+        self._signature = ctypes.PyDLL(path).mxamp_signature  # it is too short to release the GIL
+        self._signature.restype = ctypes.c_char_p
+        self._questions = b"".join(map(bytes, map(c_function, _QUESTIONS)))
         # A forked worker gets no team of its own: OpenMP would hang there.
         chosen, is_worker = chosen_threads(), multiprocessing.parent_process() is not None
         own = 0 if chosen or is_worker else physical_cores()
@@ -89,6 +98,9 @@ class NativeKernels(Kernels):
     def operators(self) -> Operators:
         self._register_operators()
         return connect(self.library)
+
+    def signature(self, inputs: Sequence[NDArray]) -> bytes:
+        return self._signature(self._questions, handles_of(inputs), len(inputs))
 
     def has_failed(self, handles: Sequence[int]) -> bool:
         table = struct.pack(f"{len(handles)}P", *handles)

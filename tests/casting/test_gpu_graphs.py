@@ -1,8 +1,10 @@
 """The graphs for a GPU, by type and shape inference: they cannot run here."""
 
 import math
+from functools import partial
 
 import mxamp
+from mxamp._mxnet.descriptions import circumstances
 from mxamp._mxnet.operators import canonical_name
 from mxamp.casting.frontends import imperative
 from mxamp.casting.frontends.executors import placed_backends
@@ -12,6 +14,7 @@ from mxamp.compiler.options import Options
 from mxamp.compiler.passes.gradient_sums import APART_ATTR
 from mxamp.compiler.pipeline import cast_graph
 from mxamp.compiler.policy import Policy, make_policy
+from mxamp.compiler.single_calls import plan_call
 from mxamp.graph.ir import Entry, Graph
 from mxamp.graph.rewrite import with_shapes
 from mxamp.graph.shapes import infer_shapes
@@ -224,7 +227,9 @@ def checked_products(graph):
 def test_single_calls():
     def dtypes_seen(op, *dtypes, **attrs):
         inputs = [nd.ones((1, 1), dtype=f"float{n}" if n else "int32") for n in dtypes]
-        seen = imperative.run_cast(Policy(), Gpu(), op, inputs, attrs, None, lambda xs, _: list(xs))
+        plan = plan_call(Gpu(), Policy(), op, attrs, circumstances(inputs))
+        run = partial(imperative.run_plan, plan, inputs, None, lambda xs, _: list(xs))
+        seen = inputs if plan.runs_as_called else run()
         return [0 if x.dtype == np.int32 else 8 * np.dtype(x.dtype).itemsize for x in seen]
 
     assert dtypes_seen("dot", 32, 16) == [16, 16]

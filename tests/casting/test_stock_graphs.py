@@ -17,7 +17,7 @@ import pytest
 from model_cases import chain
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
-from support import needs_operators, operators_run, relative_error, values_of
+from support import needs_operators, operators_run, python_operator_calls, relative_error, values_of
 
 X = nd.random.normal(shape=(2, 3, 8, 8))
 
@@ -285,3 +285,38 @@ def test_explain_names_a_layer_that_memory_keeps_in_float32(bfloat16_mode):
     # mxamp's own convolution keeps no copy of its weight.
     assert layer["dtype"] == ("bfloat16" if bfloat16_mode == "amx" else "float32")
     assert ("more memory" in layer["reason"]) == (bfloat16_mode == "real")
+
+
+def unrolled_gradients(cell, steps, grad_req, shares_states):
+    """Two backward passes, the second of which carries the state of the first without `detach`."""
+    cell.collect_params().setattr("grad_req", grad_req)
+    cell.collect_params().zero_grad()
+    xs = nd.array(np.random.RandomState(0).randn(steps, 64, 24))
+    xs.attach_grad()
+    states = cell.begin_state(64)
+    states = states[:1] * len(states) if shares_states else states
+    for _ in range(2):
+        with autograd.record():
+            outputs, states = cell.unroll(steps, xs, states, "TNC", merge_outputs=True)
+            loss = (outputs**2).sum() + states[-1].sum()
+        loss.backward()
+    return [values_of(x) for x in (outputs, xs.grad, *(p.grad() for p in cell.params.values()))]
+
+
+@pytest.mark.parametrize("kind", [gluon.rnn.LSTMCell, gluon.rnn.GRUCell])
+@pytest.mark.parametrize(("steps", "grad_req"), [(1, "add"), (12, "write"), (12, "add")])
+def test_a_gated_cell_runs_as_one_graph_in_each_step(kind, steps, grad_req, monkeypatch):
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    cell = kind(64, input_size=24)
+    cell.initialize(mx.init.Xavier())
+    with mxamp.autocast(enabled=False):
+        expected = unrolled_gradients(cell, steps, grad_req, steps == 1)
+    with mxamp.autocast("fastest"):
+        found = unrolled_gradients(cell, steps, grad_req, steps == 1)
+        assert cell._counter == steps - 1
+        x, states = nd.ones((64, 24)), cell.begin_state(64)
+        assert python_operator_calls(lambda: cell(x, states)) == 0
+        output, states = cell(x, states)
+    assert output is states[0] and type(states) is list
+    for ours, stock in zip(found, expected):
+        assert relative_error([ours], [stock]) < 1e-5

@@ -1,6 +1,6 @@
 """Each decomposition gives the values and gradients of MXNet's operator in float64."""
 
-from mxamp._mxnet.operators import _handle, call
+from mxamp._mxnet.operators import call, handle_of
 from mxamp.compiler import table
 from mxamp.compiler.passes.fusion import FUSED
 from mxamp.compiler.programs.fragments import DECOMPOSITIONS
@@ -129,7 +129,7 @@ def applying(op, attrs):
 
 def created(op, inputs, attrs):
     """A symbol by the operator's own name, whichever module has its function."""
-    handle = _handle(op)
+    handle = handle_of(op)
     texts = list(map(str, attrs.values()))
     symbol = mx.sym._internal._symbol_creator(
         handle, inputs, {}, list(attrs), texts, "op", False, False

@@ -4,7 +4,6 @@ import json
 import math
 
 import mxamp
-from mxamp.casting.frontends import low_results
 from mxamp.compiler import backends
 
 import mxnet as mx
@@ -247,14 +246,6 @@ def test_training_agrees(name, flags, grad_req, form):
     if flags == {}:  # the profiler cuts short the names of operators that run in bulk
         ops -= {"fused"} if form[0] == "fastest" else set()  # MXNet's GELU is as fast
         assert {f"_mxamp_{op}" for op in ops} <= set(ran)
-
-
-@pytest.mark.parametrize("form", ["bfloat16"], indirect=True)
-@pytest.mark.parametrize("grad_req", ["add", slow_unless(False, "frozen")])
-@pytest.mark.parametrize("name", MODELS)
-def test_single_calls_agree_when_their_results_are_kept_low(name, grad_req, form, monkeypatch):
-    monkeypatch.setattr(low_results, "MIN_VALUES", 1)
-    test_training_agrees(name, None, grad_req, form)
 
 
 @pytest.mark.parametrize("name", MODELS)

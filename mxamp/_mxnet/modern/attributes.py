@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Callable
+
+from mxamp._mxnet.modern.names import IS_NUMPY_2
 
 import numpy
 
@@ -34,6 +36,9 @@ class _StandsForStr(type):
 
 class _PlainStr(metaclass=_StandsForStr):
     pass
+
+
+text_of: Callable[[object], str] = _PlainStr if IS_NUMPY_2 else str  # type: ignore[assignment]
 
 
 def write_plainly() -> None:

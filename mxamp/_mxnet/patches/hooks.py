@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 from mxamp._mxnet import NDArray, mx
-from mxamp._mxnet.modern.attributes import without_numpy_scalars
-from mxamp._mxnet.operators import name_of_handle
+from mxamp._mxnet.operators import Run, handle_of, invocation_of
 from mxamp._mxnet.record import as_outputs_of_one_operator
 from mxamp._util.runtime import Replacement
 
@@ -22,14 +21,12 @@ _TRACE_CODE = mx.gluon.HybridBlock._get_graph.__code__
 
 
 class Handlers(NamedTuple):
-    # (operator, inputs, attributes, out, run) -> outputs, where run(inputs, out) is MXNet's call
+    # (invocation, inputs, out, run) -> outputs, where run(inputs, out) is MXNet's call
     operator: Callable[..., Any]
     # (block, its CachedOp, inputs) -> outputs
     cached_graph: Callable[[Any, Any, Sequence[NDArray]], Any]
     # (executor group, device index, inputs' descriptions, shared group, MXNet's bind) -> executor
     bind: Callable[[Any, int, list[Any], Any, Callable[[], Any]], Any]
-    # (operator, inputs, attribute values) -> whether this call needs no handler at all
-    is_left_alone: Callable[..., bool] = lambda *_: False
 
 
 class _StandIn(tuple[Any, Any, Any]):
@@ -76,35 +73,49 @@ def around(owner: type, name: str, handler: Callable[..., object]) -> Replacemen
     return owner, name, method
 
 
+def _quick_check(register: object, is_numpy: bool) -> Replacement:
+    """MXNet's check of an operator's arrays runs an import, which takes as long as our hook."""
+    name = f"_verify_all_{'np' if is_numpy else 'legacy'}_ndarrays"
+    plain, usual = getattr(register, name), mx.np.ndarray if is_numpy else mx.nd.NDArray
+
+    def check(op: str, function: str, inputs: Sequence[object], out: object) -> object:
+        for array in inputs:
+            if type(array) is not usual:
+                return plain(op, function, inputs, out)
+        return None if out is None else plain(op, function, inputs, out)
+
+    return register, name, check
+
+
 def hook_replacements(handlers: Handlers) -> list[Replacement]:
     register = sys.modules["mxnet.ndarray.register"]
     numpy_api = sys.modules["mxnet.ndarray.numpy._op"]._api_internal
     group_class = mx.mod.executor_group.DataParallelExecutorGroup
     plain_invoke, plain_tensordot = register._imperative_invoke, numpy_api.tensordot
-    is_left_alone, plain_bind = handlers.is_left_alone, group_class._bind_ith_exec
+    run_operator, plain_bind = handlers.operator, group_class._bind_ith_exec
+    is_lowest_hook = plain_invoke is mx.nd._internal._imperative_invoke
+    product = invocation_of(handle_of("_npi_tensordot_int_axes"), ["axes"], [1], True, False)
 
     def invoke(
         handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, gives_list: bool
     ) -> Any:
-        op = name_of_handle(handle)
-        if is_left_alone(op, inputs, values):
-            return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
-        # mx.np spells bfloat16 by the name of its numpy record, which the back end does not know.
-        values = ["bfloat16" if type(v) is str and v == "void16" else v for v in values]
-        values = without_numpy_scalars(values)  # the rules read attributes as text
-
-        def run(inputs: Sequence[NDArray], out: Any) -> Any:
-            return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
-
-        result = handlers.operator(op, inputs, dict(zip(keys, values)), out, run)
+        invocation = invocation_of(handle, keys, values, is_numpy, gives_list)
+        run: Run = invocation.run
+        if not is_lowest_hook:
+            run = partial(through_other_hook, handle, keys, values, is_numpy, gives_list)
+        result = run_operator(invocation, inputs, out, run)
         is_several = type(result) is list and out is None
         return as_outputs_of_one_operator(result) if is_several else result
+
+    def through_other_hook(*arguments: Any) -> Any:
+        handle, keys, values, is_numpy, gives_list, inputs, out = arguments
+        return plain_invoke(handle, inputs, keys, values, out, is_numpy, gives_list)
 
     def tensordot(a: NDArray, b: NDArray, axes: Any) -> NDArray:
         def run(inputs: Sequence[NDArray], out: None) -> NDArray:
             return plain_tensordot(*inputs, axes)
 
-        return handlers.operator("_npi_tensordot_int_axes", [a, b], {"axes": 1}, None, run)
+        return run_operator(product, [a, b], None, run)
 
     # A property leaves each block's own attribute in place, so removing it restores everything.
     def get_cached_op(block: Any) -> Any:
@@ -125,6 +136,7 @@ def hook_replacements(handlers: Handlers) -> list[Replacement]:
 
     return [
         (register, "_imperative_invoke", invoke),
+        *(_quick_check(register, is_numpy) for is_numpy in (False, True)),
         (numpy_api, "tensordot", tensordot),
         (mx.gluon.HybridBlock, "_cached_op", property(get_cached_op, set_cached_op)),
         (group_class, "_bind_ith_exec", bind),

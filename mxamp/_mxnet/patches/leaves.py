@@ -35,6 +35,7 @@ class _Leaves:
     dropped: NotesOnArrays[str, bool | None] = field(default_factory=NotesOnArrays)
     has_older_ones: bool = False  # those marked before the patch went in have been looked for
     parameter_changes: int = 0
+    markings: int = 0
 
     def clear(self) -> None:
         for each in (self.names, self.alive, self.dropped):
@@ -82,6 +83,12 @@ def parameter_changes() -> int:
     return _leaves.parameter_changes
 
 
+def markings() -> object:
+    """A value that stays equal only while no array is given a gradient."""
+    is_watched = runtime.is_installed(autograd.PATCH)
+    return (_leaves.markings, _leaves.parameter_changes) if is_watched else object()
+
+
 def note_parameter_change() -> None:
     _leaves.parameter_changes += 1
 
@@ -108,6 +115,7 @@ def _replacements() -> list[Replacement]:
     names = _leaves.names
 
     def mark(count: int, arrays: Any, requests: Any, gradients: Any) -> int:
+        _leaves.markings += 1
         failed = int(plain_mark(count, arrays, requests, gradients))
         for i in range(0 if failed else count):
             _note(arrays[i], borrowed(gradients[i]), requests[i] == _REQUEST_ADD)

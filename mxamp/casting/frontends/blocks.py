@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -23,13 +23,15 @@ from mxamp._mxnet.gluon import (
     is_overwritten_by_backward,
     make_cached_op,
 )
+from mxamp._mxnet.patches import leaves
 from mxamp._mxnet.patches.autograd import autograd_modes, is_differentiated
 from mxamp._mxnet.record import recorded_operator
 from mxamp._util.runtime import runtime
 from mxamp.casting import levels, loss_layers, probe, scope
 from mxamp.casting.exclusion import Exclusion
-from mxamp.casting.frontends import shortcut, stepwise
-from mxamp.casting.frontends.imperative import refuse_low_statistics, shared_weight
+from mxamp.casting.frontends import stepwise
+from mxamp.casting.frontends.array_casts import shared_weight
+from mxamp.casting.frontends.imperative import refuse_low_statistics
 from mxamp.casting.weight_budget import as_over_budget, over_budget
 from mxamp.casting.weight_cache import WeightCache
 from mxamp.compiler import table
@@ -92,7 +94,6 @@ class _Variant(NamedTuple):
     op: Any
     names: list[str] | None  # of its inputs; None for those of the block's own graph
     cache: WeightCache | None
-    is_unchanged: bool  # it computes just as the block's own graph does
 
 
 class _Gradient(NamedTuple):
@@ -134,30 +135,15 @@ class _Variants:
         )
         self._excluded: dict[object, tuple[Exclusion, frozenset[str]]] = {}
         self._plans: Plans[_Variant] = Plans()
-        self._unchanged, self._operators = shortcut.Unchanged(), _operators_of(graph)
         self._is_inlined = inlines(block, len(graph.nodes) - len(self._names))
         # With static_shape, MXNet fails on these if a graph's first call is for inference.
         self._has_open_shapes = any(x.op in ("_cond", "_while_loop") for x in graph.nodes)
         self._fingerprint = graph.fingerprint()
+        self._seen_gradients: tuple[object, list[_Gradient]] = None, []
         self._cache_in_use: WeightCache | None = None
 
     def call(self, block: Block, policy: Policy | None, arrays: Sequence[NDArray]) -> Any:
-        key, data = None, [arrays[place] for place in self._data_places]
         requests = tuple(map(dtype_and_request, self._parameters))
-        if shortcut.is_open() and not (self.scope_dtypes or self._has_open_shapes):
-            key = shortcut.key_of(data, policy, requests, *map(dtype_of, data))
-            if self._unchanged.recalls(key):
-                return self.plain_op(*arrays)
-        return self._run(block, policy, arrays, requests, key)
-
-    def _run(
-        self,
-        block: Block,
-        policy: Policy | None,
-        arrays: Sequence[NDArray],
-        requests: tuple[object, ...],
-        shortcut_key: Hashable,
-    ) -> Any:
         is_all_float32 = _FLOAT32_REQUESTS.issuperset(requests)
         ctx, (is_recording, is_training) = arrays[0].context, autograd_modes()
         backends = backends_for(ctx) if policy else None
@@ -181,7 +167,9 @@ class _Variants:
             is_training,
             tuple((dtype_of(array), is_sparse(array)) for array in data),
             requests if is_all_float32 else (*requests, *self._parameter_dtypes(arrays)),
-            self._gradients(arrays, is_particular) if training or scope.thread.tap else (),
+            self._gradients(arrays, requests, is_particular)
+            if training or scope.thread.tap
+            else (),
             observer is not None,
         )
         watch = None
@@ -204,9 +192,6 @@ class _Variants:
         variant, layers = plan.runnable, plan.layers
         if observer:
             observer(layers)
-        if shortcut_key and variant.is_unchanged and not setting.kept:
-            self._unchanged.note(shortcut_key, layers)
-            return self.plain_op(*arrays)
         forward_op_hook(block, variant.op)
         if variant.cache is not (earlier := self._cache_in_use):
             self._cache_in_use = variant.cache
@@ -226,12 +211,21 @@ class _Variants:
         """A low parameter that is used many times is replaced by a float32 copy."""
         return [dtype_of(x) for x, param in zip(arrays, self._sources) if param]
 
-    def _gradients(self, arrays: Sequence[NDArray], is_particular: bool) -> tuple[_Gradient, ...]:
+    def _gradients(
+        self, arrays: Sequence[NDArray], requests: tuple[object, ...], is_particular: bool
+    ) -> tuple[_Gradient, ...]:
         """Unless the plan `is_particular`, it serves any data."""
-        return tuple(
-            _gradient_of(array, param) if param or is_particular else _Gradient(True, True)
-            for array, param in zip(arrays, self._sources)
-        )
+        own = [array for array, param in zip(arrays, self._sources) if param]
+        # Asking each parameter at each call would take a fortieth of a ResNet's step.
+        state, (seen, found) = (leaves.markings(), requests, *map(id, own)), self._seen_gradients
+        if state != seen or not _FLOAT32_REQUESTS.issuperset(requests):
+            found = list(map(_gradient_of, own, self._parameters))
+            self._seen_gradients = state, found
+        found = list(found)
+        for place in self._data_places:
+            of_data = _gradient_of(arrays[place], None) if is_particular else _Gradient(True, True)
+            found.insert(place, of_data)
+        return tuple(found)
 
     def _plan_for(
         self, block: Block, setting: _Setting, sizes: tuple[Shape, ...], arrays: Sequence[NDArray]
@@ -329,12 +323,7 @@ class _Variants:
         names = [variable.name for variable in graph.variables]
         is_data = [name in data for name in names]
         op = make_cached_op(block, graph.to_symbol(), is_data, not self._has_open_shapes)
-        is_unchanged = _operators_of(graph) == self._operators
-        return _Variant(op, None if names == self._names else names, cache, is_unchanged)
-
-
-def _operators_of(graph: Graph) -> list[str]:
-    return [node.op for node in graph.all_nodes()]
+        return _Variant(op, None if names == self._names else names, cache)
 
 
 def _gradient_of(array: NDArray, param: Parameter | None) -> _Gradient:

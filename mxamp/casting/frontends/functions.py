@@ -10,7 +10,7 @@ from mxamp._mxnet.dtypes import FLOAT32, LOW, dtype_of
 from mxamp._mxnet.operators import call
 from mxamp._mxnet.record import map_outputs
 from mxamp.casting import loss_layers, scope
-from mxamp.casting.frontends.imperative import cast_array
+from mxamp.casting.frontends.array_casts import cast_array
 from mxamp.compiler.backends import backends_for
 from mxamp.compiler.lowering import stored
 
@@ -28,7 +28,7 @@ def call_function(
         inputs = tuple(map(_widened, inputs))
     # An unedited script's `backward` gets the true gradient, which float16 could not hold.
     sees_truth = scope.process.is_automatic and mx.autograd.is_recording()
-    backward_scope = scope.Scope(scope.WIDENING if sees_truth else policy, False, {})
+    backward_scope = scope.Scope(scope.WIDENING if sees_truth else policy, False)
     outer, exclusions, own_backward = thread.owner, thread.exclusions, function.backward
     owner = outer._replace(is_model=True) if policy else outer
 

@@ -8,7 +8,7 @@ from functools import partial
 from mxamp._mxnet import NDArray, mx
 from mxamp._mxnet.arrays import as_nd, in_current_front_end
 from mxamp._mxnet.operators import call
-from mxamp.casting.frontends.imperative import as_one_operator
+from mxamp.casting.frontends.array_casts import as_one_operator
 from mxamp.casting.scope import Operation, Tap
 from mxamp.compiler.options import LAYER_ATTR
 from mxamp.compiler.policy import Policy, Role

@@ -13,11 +13,12 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mxamp._mxnet import Block, NDArray, Parameter, mx
+from mxamp._mxnet import Block, Parameter, mx
 from mxamp._mxnet.arrays import in_own_memory
 from mxamp._mxnet.dtypes import FLOAT32, dtype_of
 from mxamp._mxnet.gluon import (
     TracedBlock,
+    TracedCell,
     attributes_of,
     children,
     descendants,
@@ -33,7 +34,7 @@ from mxamp.compiler.backends import backends_for
 import numpy
 
 _nn = mx.gluon.nn
-_STOCK_MODULES = ("mxnet.gluon.nn.", "mxnet.gluon.model_zoo.")
+_STOCK_MODULES = ("mxnet.gluon.nn.", "mxnet.gluon.model_zoo.", "mxnet.gluon.rnn.rnn_cell")
 # The first two run a user's function. In a graph, the others' gradient is wrong for 1x1 maps.
 _UNFIT = (
     _nn.Lambda,
@@ -42,8 +43,9 @@ _UNFIT = (
     _nn.GlobalMaxPool2D,
     _nn.GlobalMaxPool3D,
 )
-# A graph cannot be differentiated twice. Neither can a convolution, so with one nothing is lost.
-_CONVOLUTION = _nn.Conv2D.__base__
+# A graph cannot be differentiated twice. Neither can these, so with one nothing is lost.
+_CONVOLUTION, _GATED_CELLS = _nn.Conv2D.__base__, (mx.gluon.rnn.LSTMCell, mx.gluon.rnn.GRUCell)
+_DATA = ("data", "data0", "data1", "data2")  # Gluon's names for the inputs of a graph
 _METHODS = ("__call__", "forward", "hybrid_forward")
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -66,15 +68,17 @@ class _Traces(weakref.WeakKeyDictionary[Block, tuple[object, TracedBlock]]):
 _traces = runtime.process_state(_Traces)
 
 
-def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
+def run_as_graph(block: Block, args: Sequence[Any]) -> Any:
     """The block's result, or None if it has to be called in the ordinary way."""
-    if not (children(block) or isinstance(block, _CONVOLUTION)):
+    is_cell = type(block) in _GATED_CELLS
+    if not (is_cell or isinstance(block, _CONVOLUTION) or children(block)):
         return None
-    if not _is_stock(block) or is_hybridized_or_hooked(block):
+    if not _is_stock(block) or is_hybridized_or_hooked(block) or len(args) != 1 + is_cell:
         return None
-    if len(args) != 1 or type(args[0]) not in (mx.nd.NDArray, mx.np.ndarray):
+    if is_cell and type(args[1]) is not list:
         return None
-    if not (_convolutions(block) and _is_wanted(block, args[0]) and has_stock_operators()):
+    arrays = [args[0], *(args[1] if is_cell else ())]
+    if not ((is_cell or _convolutions(block)) and _is_wanted(block, arrays)):
         return None
     blocks = list(descendants(block))
     kinds = list(map(type, blocks))
@@ -86,14 +90,16 @@ def run_as_graph(block: Block, args: Sequence[Any]) -> NDArray | None:
         attributes = _snapshot(list(map(attributes_of, blocks)), known_ids)
     except _NotTraceable:
         return None
-    description, known = (mx.is_np_array(), kinds, methods, attributes), _traces.get(block)
-    if known is not None and known[0] == description:
-        return known[1].forward(in_own_memory(args[0]))
+    data, *states = map(in_own_memory, arrays)
+    inputs = (data, states) if is_cell else (data,)
+    description = mx.is_np_array(), len(arrays), kinds, methods, attributes
+    if (known := _traces.get(block)) is not None and known[0] == description:
+        return known[1].forward(*inputs)
     if not (all(map(is_stock_function, filter(None, methods))) and _can_be_traced(blocks)):
         return None
     with _traces.lock:
-        traced = TracedBlock(block)
-        result = traced.trace_and_run(in_own_memory(args[0]))
+        traced = (TracedCell if is_cell else TracedBlock)(block)
+        result = traced.trace_and_run(*inputs)
         _traces[block] = description, traced
     return result
 
@@ -114,7 +120,7 @@ def _snapshot(value: object, block_ids: Collection[int]) -> object:
 def _can_be_traced(blocks: Sequence[Block]) -> bool:
     params: set[Parameter] = {param for each in blocks for param in own_parameters(each)}
     # A graph tells its inputs apart by name, and copies of a layer have the same names.
-    has_distinct_names = len({"data", *(param.name for param in params)}) == 1 + len(params)
+    has_distinct_names = len({*_DATA, *(x.name for x in params)}) == len(_DATA) + len(params)
     # Layers draw their deferred first values in turn with Dropout's masks, and a graph does not.
     are_initialized = all(map(stored_arrays, params))
     are_stock = all(_is_stock(each) and not is_hybridized_or_hooked(each) for each in blocks)
@@ -125,15 +131,19 @@ def _convolutions(block: Block) -> int:
     return isinstance(block, _CONVOLUTION) + sum(map(_convolutions, children(block)))
 
 
-def _is_wanted(block: Block, data: NDArray) -> bool:
+def _is_wanted(block: Block, arrays: Sequence[Any]) -> bool:
     policy = scope.policy_for_owner()
     # Exclusions and `diagnose` go by the names that single calls have.
     if policy is None or policy.dtype == FLOAT32 or scope.thread.tap or scope.current_exclusions():
         return False
-    backend = backends_for(data.context).of(policy.dtype)
-    if backend.convolves_in_float32 and _convolutions(block) < 2:
+    if not all(
+        type(x) in (mx.nd.NDArray, mx.np.ndarray) and dtype_of(x) == FLOAT32 for x in arrays
+    ):
+        return False
+    backend = backends_for(arrays[0].context).of(policy.dtype)
+    if backend.convolves_in_float32 and _convolutions(block) == 1:
         return False  # moving the channels last and back costs more than one layer gains
-    return backend.runs_on_cpu and not backend.is_emulation and dtype_of(data) == FLOAT32
+    return backend.runs_on_cpu and not backend.is_emulation and has_stock_operators()
 
 
 def _is_stock(block: Block) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from mxamp._mxnet import NDArray, Parameter, mx
 from mxamp._mxnet.arrays import at_least_float32
@@ -22,13 +22,15 @@ from mxamp._mxnet.storage import Held, NotesOnArrays, storage_of
 from mxamp._util.runtime import runtime
 from mxamp.casting import levels, loss_layers, scope
 from mxamp.compiler.lowering import Call, Kept
+from mxamp.compiler.single_calls import CallPlan
 
 _MAX_SEARCHES = 256  # in one recording, since each goes through all that came before it
 
 
 @dataclass
 class _Weights:
-    parameters: WeakValueDictionary[int, Parameter] = field(default_factory=WeakValueDictionary)
+    # Every call looks here, and a WeakValueDictionary takes four times as long.
+    parameters: dict[int, ref[Parameter]] = field(default_factory=dict)
     others: NotesOnArrays[int, object] = field(default_factory=NotesOnArrays)
     outside_blocks: levels.Owner = field(default_factory=levels.Owner)
     recorded_names: set[str | None] = field(default_factory=set)  # of the parameters' arrays
@@ -44,15 +46,16 @@ def parameter_data(
     plain: Callable[..., NDArray], param: Parameter, *args: Any, **kwargs: Any
 ) -> Any:
     array = plain(param, *args, **kwargs)
-    if _weights.parameters.get(storage := storage_of(array)) is not param:
-        _weights.parameters[storage] = param
+    known = _weights.parameters.get(storage := storage_of(array))
+    if known is None or known() is not param:
+        _weights.parameters[storage] = ref(param, lambda _: _weights.parameters.pop(storage, None))
     return array
 
 
 def owner_of(array: NDArray) -> object | None:
     """The Parameter that a weight comes from, or what stands for one. None for other arrays."""
     storage = storage_of(array)
-    param = _weights.parameters.get(storage)
+    param = (known := _weights.parameters.get(storage)) and known()
     # The storage of an array that a parameter has dropped may be another array's by now.
     if param is not None and storage in map(storage_of, stored_arrays(param)):
         return param
@@ -61,7 +64,7 @@ def owner_of(array: NDArray) -> object | None:
 
 def note_result(inputs: Sequence[NDArray], result: object) -> None:
     """For an operator's call: what it has computed from weights alone is a weight."""
-    if inputs and isinstance(result, mx.nd.NDArray) and all(map(owner_of, inputs)):
+    if inputs and all(map(owner_of, inputs)) and isinstance(result, mx.nd.NDArray):
         _note(result, owner_of(inputs[0]))
 
 
@@ -75,10 +78,14 @@ def _note(array: NDArray, owner: object) -> object:
     return owner
 
 
-def judged(use: Call, inputs: Sequence[NDArray], dtype: str) -> Call:
-    """For a product that would run in `dtype`: `use`, with whatever speaks against that."""
-    if use.op == "FullyConnected" and use.training and follows_input_gradient(inputs[0]):
-        use = use._replace(may_need_second_derivative=True)
+def judged(plan: CallPlan, inputs: Sequence[NDArray]) -> CallPlan:
+    """For a product that may run low: its plan, given its weights and what was measured."""
+    plan = plan.given(weights=list(map(is_weight, inputs)))
+    if not plan.lowering.is_low:
+        return plan
+    use, dtype = plan.call, plan.backend.dtype
+    is_affected = use.training and plan.given(has_penalty=True).lowering != plan.lowering
+    has_penalty = is_affected and follows_input_gradient(inputs[0])
     pairs = [(array, x.is_weight) for array, x in zip(inputs, use.operands) if "float" in x.dtype]
     if weight := [array for array, is_weight in pairs[:2] if is_weight][-1:]:
         owners = [owner_of(weight[0]) or _note(weight[0], levels.Owner())]
@@ -93,7 +100,7 @@ def judged(use: Call, inputs: Sequence[NDArray], dtype: str) -> Call:
     if watch.is_due([use.op], data):
         is_lossy = any(levels.loses_signal(array, dtype) for array in data)
         watch.note({use.op: Kept.LAYER if is_lossy else _verdict_on_result(use, inputs, dtype)})
-    return use._replace(kept=Kept(watch.found.get(use.op, Kept.NOTHING)))
+    return plan.given(kept=Kept(watch.found.get(use.op, Kept.NOTHING)), has_penalty=has_penalty)
 
 
 def _verdict_on_result(use: Call, inputs: Sequence[NDArray], dtype: str) -> Kept:
@@ -106,7 +113,7 @@ def _verdict_on_result(use: Call, inputs: Sequence[NDArray], dtype: str) -> Kept
 
 def may_get_a_penalty(inputs: Sequence[NDArray], result: NDArray) -> bool:
     """For a recorded dense layer: whether a script may want its second derivative."""
-    if not (scope.process.has_attached_gradients and runtime.is_installed(autograd.PATCH)):
+    if not runtime.is_installed(autograd.PATCH):
         return False
     return recorded_operator(result) == "FullyConnected" and any(
         map(follows_input_gradient, inputs[:2])
@@ -122,6 +129,7 @@ def follows_input_gradient(array: NDArray) -> bool:
     names = leaves_of(array)
     loss_layers.take_scale_buffers(names, is_last_pass=False)
     if not names <= _weights.recorded_names:
-        trained = filter(gradient_arrays, _weights.parameters.values())
+        alive = filter(None, (each() for each in list(_weights.parameters.values())))
+        trained = filter(gradient_arrays, alive)
         _weights.recorded_names = {recorded_name(x) for p in trained for x in stored_arrays(p)}
     return not names <= _weights.recorded_names

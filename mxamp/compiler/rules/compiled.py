@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from mxamp._mxnet.dtypes import CASTABLE
@@ -58,9 +59,13 @@ class Compiled(Native):
         needs_gradient = tuple(flag == "1" for flag in str(settings["needs_gradient"]))
         return Part(self.fragment, str(settings["out_type"]), needs_gradient, self.gain)
 
-    def __call__(self, apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    @cached_property
+    def texts(self) -> dict[str, str]:
         rounds = attribute_text(dict(self.settings)["rounds"])
-        return apply(FUSED, *inputs, rounds=rounds, **attributes_alone(self.part))
+        return {"rounds": rounds, **attributes_alone(self.part)}
+
+    def __call__(self, apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        return apply(FUSED, *inputs, **self.texts)
 
 
 def as_program(
@@ -100,7 +105,8 @@ def as_program(
     keeps_layout = not any(is_last) or (all(is_last) and table.is_pointwise(call.op, call.attrs))
     if not call.in_graph and output == WIDE and gain < WORTHWHILE:
         return None
-    assert isinstance(lowering.substitute, Native)
+    native = lowering.substitute
+    assert isinstance(native, Native)
     rank = max((len(x) for x, last in zip(site.shapes, is_last) if last), default=0)
     # An image whose channels or places number 1 lies the same either way, so it needs no move.
     taken = tuple(
@@ -110,7 +116,9 @@ def as_program(
     )
     gives_last = all(len(each.layout) == rank for each in fragment.results)
     substitute = Compiled(
-        *vars(lowering.substitute).values(),  # type: ignore[call-arg]
+        native.name,
+        native.settings,
+        native.order,
         _with_channels_last(fragment, taken, gives_last),
         gain if is_plain and keeps_layout else WORTHWHILE,
         is_loss,

@@ -35,7 +35,7 @@ def _deconvolution(site: Site) -> Lowering | None:
     return own_convolution(site, "deconvolution", adj=tuple(site.numbers("adj")))
 
 
-@repair("Deconvolution", alone=lambda rank: True)
+@repair("Deconvolution", alone=True)
 def _weight_gradient(site: Site, lowering: Lowering) -> Lowering | None:
     """Nothing tells yet whether the weight will be used again, or asked for by `autograd.grad`."""
     weight = site.operands[1]

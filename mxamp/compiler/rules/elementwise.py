@@ -13,7 +13,7 @@ from mxamp.compiler.rules.compiled import as_program
 from mxamp.compiler.rules.convolution import narrowed
 from mxamp.compiler.rules.defaults import FOLLOWS
 from mxamp.compiler.rules.registry import rule
-from mxamp.compiler.rules.site import BFLOAT16, MIN_VALUES_ALONE, REAL, WIDE, Site
+from mxamp.compiler.rules.site import BFLOAT16, REAL, WIDE, Site
 from mxamp.graph.ir import integers
 
 SCALINGS = ("_mul_scalar", "_div_scalar", "_npi_multiply_scalar", "_npi_true_divide_scalar")
@@ -34,9 +34,8 @@ def followed(site: Site) -> Lowering | None:
 
 @rule("Activation", "elemwise_add", "broadcast_add", "_npi_add")
 def _among_own_operators(site: Site) -> Lowering | None:
-    """Only one of mxamp's operators can sum its users' gradients quickly, or be widened alone."""
-    is_alone = site.call.is_widened
-    are_fit = all((x.is_channels_last or is_alone) and x.dtype == BFLOAT16 for x in site.operands)
+    """Only one of mxamp's operators can sum its users' gradients quickly."""
+    are_fit = all(x.is_channels_last and x.dtype == BFLOAT16 for x in site.operands)
     if not (are_fit and site.can_be_native() and len(set(site.shapes)) == 1):
         return None
     is_exact = site.attrs.get("act_type", "relu") == "relu" and site.role
@@ -93,14 +92,14 @@ def _dropout(site: Site) -> Lowering | None:
         return as_program(
             site, REAL if site.reads_bfloat16 and site.role else WIDE, FOLLOWS, "_copy"
         )
-    # Among dense layers that are called by themselves, MXNet's can carry a gradient penalty.
-    is_among_dense = not site.call.in_graph and len(site.operands[0].shape or ()) == 2
-    if not rate or (site.call.training and is_among_dense) or not site.can_be_native():
+    # MXNet's, with its repair, can carry a gradient penalty.
+    if not rate or site.call.may_need_second_derivative or not site.can_be_native():
         return None
     if site.reads_bfloat16 and site.role:
         return site.native("dropout", REAL, FOLLOWS, p=rate)
-    is_large = site.has_values_for_native(alone=4 * MIN_VALUES_ALONE)
-    return site.native("dropout", WIDE, _FASTER, p=rate) if is_large else None
+    # For a backward pass, MXNet's needs a repair that makes three operators of it.
+    gains = site.has_values_for_native() or site.operands[0].may_need_gradient
+    return site.native("dropout", WIDE, _FASTER, p=rate) if gains else None
 
 
 def dropout_rate(site: Site, attrs: Mapping[str, Any]) -> float | None:

@@ -16,7 +16,7 @@ from mxamp.graph.ir import is_set
 _ENCODER_DECODER = [f"_contrib_interleaved_matmul_encdec_{x}" for x in ("qk", "valatt")]
 
 
-@repair("Dropout", on_gpu_too=True, alone=lambda rank: True)
+@repair("Dropout", on_gpu_too=True, alone=True)
 def _second_backward_pass(site: Site, lowering: Lowering) -> Lowering | None:
     """After one backward pass it forgets that it dropped anything (dropout-inl.h)."""
     call = site.call
@@ -47,7 +47,7 @@ def _with_slope_of_mask(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str,
     return apply("elemwise_add", apply("elemwise_mul", fixed, mask), sinh)
 
 
-@repair("Concat", alone=lambda rank: rank == 4)
+@repair("Concat", alone=True)
 def _gradient_in_blocks(site: Site, lowering: Lowering) -> Lowering | None:
     """Its backward pass cannot cut one of oneDNN's blocks of channels in two."""
     call, shapes = site.call, site.shapes
@@ -58,7 +58,7 @@ def _gradient_in_blocks(site: Site, lowering: Lowering) -> Lowering | None:
     return None
 
 
-@repair("BatchNorm", alone=lambda rank: rank in (3, 5))
+@repair("BatchNorm", alone=True)
 def _view_of_blocks(site: Site, lowering: Lowering) -> Lowering | None:
     """It reshapes all but 2-D images, which fails on a layout that a convolution has chosen."""
     rank = len(site.operands[0].shape or ())
@@ -90,7 +90,7 @@ class _BetweenCopies:
         return copied(apply(self.op, data, *inputs[1:], **attrs))
 
 
-@repair("Convolution", alone=lambda rank: rank == 5)
+@repair("Convolution", alone=True)
 def _weight_gradient_in_three_dimensions(site: Site, lowering: Lowering) -> Lowering | None:
     """MXNet's oneDNN gets it wrong on small padded maps, and with AVX-512 for strides."""
     is_learnt = site.call.training and site.operands[1].may_need_gradient
@@ -110,7 +110,7 @@ def _convolved_in_float64(apply: Apply, inputs: Sequence[Any], attrs: Mapping[st
     return apply("Cast", apply("Convolution", *wide, **attrs), dtype=FLOAT32)
 
 
-@repair(*_ENCODER_DECODER, alone=lambda rank: True)
+@repair(*_ENCODER_DECODER, alone=True)
 def _gradients_of_cross_attention(site: Site, lowering: Lowering) -> Lowering | None:
     if not (site.call.training and any(x.may_need_gradient for x in site.operands)):
         return None
@@ -153,7 +153,7 @@ class _OwnInFloat32:
         return self.native(apply, [apply("Cast", each, dtype=FLOAT32) for each in inputs], attrs)
 
 
-@repair("SequenceLast", on_gpu_too=True, alone=lambda rank: True)
+@repair("SequenceLast", on_gpu_too=True, alone=True)
 def _last_step_without_lengths(site: Site, lowering: Lowering) -> Lowering | None:
     """Its backward pass takes the lengths from scratch memory that others write meanwhile."""
     if site.call.training and not site.flag("use_sequence_length"):
@@ -168,7 +168,7 @@ def _last_step(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) ->
     )
 
 
-@repair("CTCLoss", alone=lambda rank: True)
+@repair("CTCLoss", alone=True)
 def _labels_that_do_not_fit(site: Site, lowering: Lowering) -> Lowering | None:
     """For a clip too short for its label, it gives a loss of 0 and never writes the gradient."""
     return lowering._replace(substitute=_ctc_with_infinite_loss)

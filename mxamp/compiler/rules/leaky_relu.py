@@ -16,7 +16,7 @@ from mxamp.compiler.rules.registry import repair
 from mxamp.compiler.rules.site import Site
 
 
-@repair("LeakyReLU", on_gpu_too=True, alone=lambda rank: True)
+@repair("LeakyReLU", on_gpu_too=True, alone=True)
 def _gradients(site: Site, lowering: Lowering) -> Lowering | None:
     is_learnt = site.call.training and all(x.may_need_gradient for x in site.operands)
     if site.attrs.get("act_type") == "selu" and is_learnt:

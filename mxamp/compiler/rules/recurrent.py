@@ -43,7 +43,7 @@ def _rnn(site: Site) -> Lowering | None:
     return lowering._replace(widens_the_rest=True)
 
 
-@repair("RNN", alone=lambda rank: True)
+@repair("RNN", alone=True)
 def _several_layers(site: Site, lowering: Lowering) -> Lowering | None:
     """oneDNN's kernel ignores dropout between them, and the float64 one gets gradients wrong."""
     drops = site.call.train_mode and drops_between_layers(site.attrs)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple, Optional, Protocol
 
-from mxamp._mxnet import NDArray
 from mxamp.compiler.backends.interface import Platform
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.site import Site
@@ -36,7 +35,7 @@ Pattern = Callable[[Node, Surroundings], Optional[Match]]
 RULES: dict[tuple[Platform, str], list[Rule]] = defaultdict(list)
 REPAIRS: dict[str, Repair] = {}
 GPU_REPAIRS: dict[str, Repair] = {}
-REPAIRED_ALONE: dict[str, Callable[[int], bool]] = {}
+REPAIRED_ALONE: set[str] = set()
 PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
 # The operators that a rule may replace even when they are called by themselves on float32.
 FASTER_ALONE: set[str] = set()
@@ -52,10 +51,8 @@ def rule(*ops: str, on: Platform = Platform.CPU, alone: bool = False) -> Callabl
     return enter
 
 
-def repair(
-    *ops: str, on_gpu_too: bool = False, alone: Callable[[int], bool] | None = None
-) -> Callable[[Repair], Repair]:
-    """`alone` tells by the rank of its data whether a single call in float32 may need it."""
+def repair(*ops: str, on_gpu_too: bool = False, alone: bool = False) -> Callable[[Repair], Repair]:
+    """`alone` says that a single call in float32 may need it."""
 
     def enter(function: Repair) -> Repair:
         for op in ops:
@@ -63,14 +60,10 @@ def repair(
             if on_gpu_too:
                 GPU_REPAIRS[op] = function
             if alone:
-                REPAIRED_ALONE[op] = alone
+                REPAIRED_ALONE.add(op)
         return function
 
     return enter
-
-
-def may_need_repair(op: str, inputs: Sequence[NDArray]) -> bool:
-    return op in REPAIRED_ALONE and bool(inputs) and REPAIRED_ALONE[op](inputs[0].ndim)
 
 
 def pattern(*last_ops: str) -> Callable[[Pattern], Pattern]:

@@ -64,7 +64,7 @@ class Site:
     def reads_bfloat16(self) -> bool:
         """Whether its data is a bfloat16 activation that may stay so."""
         data = self.operands[0]
-        return self.call.may_stay_low and data.dtype == BFLOAT16 and not data.has_fixed_shape
+        return self.call.in_graph and data.dtype == BFLOAT16 and not data.has_fixed_shape
 
     def has_values_for_native(
         self, in_graph: int = MIN_VALUES, alone: int = MIN_VALUES_ALONE
@@ -111,7 +111,7 @@ class Site:
     ) -> Lowering:
         """By csrc/operators/`name`.h, which is given the operands in `order`."""
         # Python is never handed bfloat16, which numpy cannot read.
-        output = ROUNDED if output == REAL and not self.call.may_stay_low else output
+        output = ROUNDED if output == REAL and not self.call.in_graph else output
         order = order or range(len(self.operands))
         needs = "".join(str(int(self.operands[i].may_need_gradient)) for i in order)
         settings.update(out_type=output.storage, rounds=output == ROUNDED, needs_gradient=needs)

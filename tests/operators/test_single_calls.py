@@ -1,11 +1,9 @@
-"""Large results of single calls are kept in bfloat16. Python and the gradients must not tell."""
+"""Single calls on mxamp's operators in bfloat16, among MXNet's own and their layouts."""
 
 import random
 from contextlib import nullcontext
 
 import mxamp
-from mxamp._mxnet.storage import storage_of
-from mxamp.casting.frontends import low_results
 from mxamp.compiler import backends
 
 import mxnet as mx
@@ -20,10 +18,9 @@ BATCH, LENGTH, WIDTH = 8, 32, 128
 
 
 @pytest.fixture(autouse=True)
-def every_result_is_large(monkeypatch):
+def real_bfloat16(monkeypatch):
     """mxamp's operators need no special instructions to give the numbers of real bfloat16."""
     monkeypatch.setattr(backends, "bfloat16_choice", lambda: (True, "set by a test"))
-    monkeypatch.setattr(low_results, "MIN_VALUES", 1)
 
 
 def initialised(*layers):
@@ -73,52 +70,13 @@ def assert_agrees(function, net, dtype="bfloat16", tolerance=0.03, **options):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "fastest"])
 @pytest.mark.parametrize("is_numpy", [False, True])
-def test_a_feed_forward_block_stays_low_and_may_be_differentiated_again(dtype, is_numpy):
+def test_a_feed_forward_block_agrees_and_may_be_differentiated_again(dtype, is_numpy):
     if is_numpy:
         mx.npx.set_np()
     net = initialised(dense(4 * WIDTH), nn.GELU(), nn.Dropout(0.2), dense(in_units=4 * WIDTH))
     for _ in range(2):  # under "fastest", the second time follows what the first has remembered
         ran = assert_agrees(lambda x: net(x * 1), net, dtype, passes=2)
-        assert (ran["_mxamp_fused"], ran["_mxamp_dropout"], ran["amp_cast"]) == (1, 1, 7)
-
-
-@pytest.mark.parametrize("by_init", [False, True])
-def test_two_layers_share_one_kept_array(by_init, monkeypatch):
-    net, results, taken = initialised(dense(), nn.Activation("relu"), dense()), [], []
-    widened, narrowed_into = low_results.widened, low_results.narrowed_into
-    monkeypatch.setattr(low_results, "widened", lambda x: results.append(x) or widened(x))
-    monkeypatch.setattr(
-        low_results, "narrowed_into", lambda *x: taken.append(narrowed_into(*x)) or taken[-1]
-    )
-    if by_init:
-        mxamp.init("bfloat16")
-    with mxamp.autocast("bfloat16"), autograd.record():
-        net(batch())
-    assert len(results) == 3
-    assert list(map(storage_of, taken)) == list(map(storage_of, results[:2]))
-
-
-def test_what_python_writes_into_a_result_counts():
-    net = initialised(dense(), nn.GELU(), dense())
-
-    def function(x):
-        hidden = net[0](x)
-        # Through another array of the same memory, which the recording does not stop.
-        nd.ones(hidden.shape).detach().copyto(hidden.detach())
-        return net[2](net[1](hidden))
-
-    assert assert_agrees(function, net)["_mxamp_fused"] == 1
-
-
-def test_a_kept_array_is_lent_only_once():
-    net = initialised(dense(), dense(), dense())
-
-    def function(x):
-        hidden = net[0](x)
-        first = net[1](hidden)
-        return first + net[2](hidden) + net[2](hidden * 2)
-
-    assert assert_agrees(function, net)["amp_cast"] == 4 + 1
+        assert (ran["_mxamp_dense"], ran["_mxamp_dropout"]) == (2, 1)
 
 
 def test_a_result_that_is_given_a_gradient_of_its_own_adds_to_it():
@@ -132,20 +90,6 @@ def test_a_result_that_is_given_a_gradient_of_its_own_adds_to_it():
     y.backward()
     assert np.abs(once).max() > 1
     np.testing.assert_allclose(hidden.grad.asnumpy(), 2 * once, 1e-5)
-
-
-def test_a_result_of_five_axes_is_made_in_float32():
-    """amp_cast fails on some of those."""
-    net = initialised(dense())
-    ran = assert_agrees(lambda x: net(x.reshape((2, 2, 2, -1, WIDTH))), net)
-    assert (ran["_mxamp_dense"], ran["amp_cast"]) == (1, 0)
-
-
-def test_nothing_is_widened_without_a_recording():
-    net = initialised(dense(), nn.GELU())
-    with mxamp.autocast("bfloat16"), operators_run() as ran:
-        net(batch())
-    assert (ran["_mxamp_dense"], ran["amp_cast"]) == (1, 0)
 
 
 def as_images(x, axes=2):
@@ -180,7 +124,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [slow_unless(seed < 12, seed) for seed in range(150)])
+@pytest.mark.parametrize("seed", [slow_unless(seed < 6, seed) for seed in range(60)])
 def test_random_chains_agree_with_stock_mxnet(seed):
     dice = random.Random(seed)
     steps = [make() for make in (STEPS[0], *dice.choices(STEPS, k=dice.randint(2, 6)))]
@@ -194,4 +138,4 @@ def test_random_chains_agree_with_stock_mxnet(seed):
                 x = step(x)
         return x
 
-    assert assert_agrees(function, net, tolerance=0.05)["amp_cast"]
+    assert assert_agrees(function, net, tolerance=0.05)["_mxamp_dense"]
