@@ -148,8 +148,10 @@ def _serve(pipe: Any, contender: Contender) -> None:
     with ExitStack() as silence, ExitStack() as stack:
         if contender.dtype:
             from mxamp.tools.run import switched_on
+            from mxamp.training.step.late import results
 
             stack.enter_context(switched_on(contender.dtype, (), None))
+            results.listeners.append(_refuse_skip)
             stack.callback(silence.enter_context, redirect_stderr(io.StringIO()))  # its summary
         imports = _megabytes("VmRSS")
         pipe.send(None)
@@ -164,6 +166,12 @@ def _serve(pipe: Any, contender: Contender) -> None:
             while sum(times) < TURN_SECONDS:
                 times.append(seconds_of(step))
             pipe.send((np.median(times) * 1000, _megabytes("VmHWM") - imports))
+
+
+def _refuse_skip(result: Any) -> None:
+    """A skipped step takes less time. Only the search for a loss scale has reason to skip."""
+    if not result.applied and result.loss_scale == 1:
+        raise SystemExit(f"a step was skipped: {result}")
 
 
 def _megabytes(field: str) -> float:

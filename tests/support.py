@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import mxamp
 from mxamp._mxnet.modern.names import IS_NUMPY_2
+from mxamp.casting.frontends import blocks, executors
 from mxamp.kernels import cpu_choice
 
 import mxnet as mx
@@ -89,13 +91,31 @@ def slow_unless(is_quick, *values):
 
 @contextmanager
 def operators_run():
-    """Counts the operators that MXNet's engine runs in the block, by its profiler."""
-    counts = Counter()
+    """Counts the operators that MXNet's engine runs in the block, by its profiler.
+
+    That cannot see into a region, so its members are counted from the plan of each call.
+    """
+    counts, members = Counter(), Counter()
+    plan_for, forward = blocks._Variants._plan_for, executors._PlannedExecutor.forward
+
+    def counted(plan):
+        for node in plan.cast.graph.nodes:
+            members.update(re.findall(r"op=(\w+)", node.attrs.get("members", "")))
+        return plan
+
+    def counted_forward(executor, *args, **kwargs):
+        outputs = forward(executor, *args, **kwargs)
+        counted(executor.mxamp_bound.plan)
+        return outputs
+
     mx.nd.waitall()
     mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename="")
     mx.profiler.set_state("run")
     try:
-        yield counts
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(blocks._Variants, "_plan_for", lambda *args: counted(plan_for(*args)))
+            patch.setattr(executors._PlannedExecutor, "forward", counted_forward)
+            yield counts
         mx.nd.waitall()
     finally:
         mx.profiler.set_state("stop")
@@ -103,6 +123,8 @@ def operators_run():
     for name, row in report["Time"].get("operator", {}).items():
         for op in name.strip("[]").split(","):  # operators that are run in bulk share a row
             counts[op] += row["Count"]
+    # The profiler cuts short the names of operators that run in bulk.
+    counts.update(members if any("_mxamp_region" in name for name in counts) else ())
 
 
 def python_operator_calls(work):

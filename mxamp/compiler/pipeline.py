@@ -11,8 +11,9 @@ from mxamp.compiler.passes import loss_scaling
 from mxamp.compiler.passes.attention import with_attention_joined
 from mxamp.compiler.passes.cells import with_cells_rolled_up
 from mxamp.compiler.passes.fusion import fused
-from mxamp.compiler.passes.gradient_sums import with_a_copy_for_each_user, with_private_inputs
+from mxamp.compiler.passes.gradient_sums import with_private_inputs
 from mxamp.compiler.passes.lower import CastPass
+from mxamp.compiler.passes.regions import with_regions
 from mxamp.compiler.passes.repairs import (
     with_copies_inside_control_flow,
     with_dropout_between_layers,
@@ -34,7 +35,7 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
     for run in (_repair, _roll_up_cells):
         graph = run(graph, options)
     cast = lowered(graph, options)
-    for run in (_keep_gpu_roundings, _scale_losses, _separate_gradients):
+    for run in (_keep_gpu_roundings, _scale_losses, _join_regions, _separate_gradients):
         cast.graph = run(cast.graph, options)
     return cast
 
@@ -70,7 +71,9 @@ def _lower(graph: Graph, options: Options, casting: type[CastPass]) -> CastGraph
     """The rules match patterns, and choose precision, layout and kernel. Neighbours then join."""
     cast = casting(graph, options).result()
     if cast.parts:
-        cast.graph, compiled = fused(cast.graph, cast.parts, joins=options.runs("fusion"))
+        cast.graph, compiled = fused(
+            cast.graph, cast.parts, options.runs("fusion"), _has_regions(options)
+        )
         cast.leave_to_mxnet(cast.parts.keys() - compiled)
     if options.runs("attention"):
         cast.graph = with_attention_joined(cast.graph)
@@ -104,9 +107,18 @@ def _scale_losses(graph: Graph, options: Options) -> Graph:
     return loss_scaling.scale_gradients(graph, layers, options.shapes if is_fit else {})
 
 
+def _has_regions(options: Options) -> bool:
+    return options.training and options.runs("regions") and not options.groups
+
+
+def _join_regions(graph: Graph, options: Options) -> Graph:
+    if not (options.training and options.shapes):
+        return graph
+    return with_regions(graph, joins=_has_regions(options))
+
+
 def _separate_gradients(graph: Graph, options: Options) -> Graph:
     if not options.training:
         return graph
-    graph = with_a_copy_for_each_user(graph) if options.shapes else graph
     constant = {*options.constant, loss_scaling.SCALE_VARIABLE}
     return with_private_inputs(graph, options.accumulating, constant)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Callable, Generic, TypeVar
 
 from mxamp.compiler.decisions import CastGraph, Decision, Layer
+from mxamp.compiler.passes.regions import REGION
 from mxamp.graph.ir import Graph
 from mxamp.graph.shapes import Shapes
+from mxamp.kernels.native import release_memory
 
 Runnable = TypeVar("Runnable")
 Key = TypeVar("Key")
@@ -79,4 +82,6 @@ class Plans(Generic[Runnable]):
         key = json.dumps(graph.to_json()), kind
         if key not in self._by_graph:
             self._by_graph[key] = build()
+            if any(node.op == REGION for node in graph.nodes):
+                weakref.finalize(self, release_memory).atexit = False
         return self._by_graph[key]

@@ -7,7 +7,15 @@ from functools import cache
 
 from mxamp.errors import AmpError
 
-OPTIONAL_PASSES = ("cells", "patterns", "channels-last", "programs", "fusion", "attention")
+OPTIONAL_PASSES = (
+    "cells",
+    "patterns",
+    "channels-last",
+    "programs",
+    "fusion",
+    "attention",
+    "regions",
+)
 
 
 def passes_off() -> frozenset[str]:

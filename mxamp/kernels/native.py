@@ -27,6 +27,7 @@ from mxamp._mxnet.patches.waits import wait_for
 from mxamp._mxnet.runtime import chosen_threads, default_threads, is_built_with
 from mxamp._util.agenda import Action
 from mxamp._util.cpu import physical_cores
+from mxamp._util.runtime import runtime
 from mxamp.errors import AmpError
 from mxamp.kernels.interface import Guard, Kernels, Scan, Update
 from mxamp.kernels.native_arrays import address_of, scanned
@@ -61,6 +62,20 @@ def load() -> NativeKernels | str:
         return NativeKernels(spec.origin)
     except (OSError, AttributeError) as error:  # the latter for a build of other sources
         return f"the native library does not load: {error}"
+
+
+def release_memory() -> None:
+    """Give back what regions keep from step to step; see csrc/slabs.h."""
+    if load.cache_info().currsize and isinstance(kernels := load(), NativeKernels):
+        kernels.library.mxamp_release_slabs()
+
+
+class _KeptMemory:
+    def close(self) -> None:
+        release_memory()
+
+
+runtime.process_state(_KeptMemory)
 
 
 class NativeKernels(Kernels):

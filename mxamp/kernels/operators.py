@@ -50,6 +50,11 @@ def connect(library: ctypes.CDLL) -> Operators:
     return Operators(None, None, f"{description}, oneDNN {major}.{minor}")
 
 
+def is_operator(op: str) -> bool:
+    """Whether it is one of csrc/operators/, and neither a conversion nor one of MXNet's."""
+    return op.startswith(NATIVE_PREFIX) and not op.endswith("float16")
+
+
 def attribute_text(value: object) -> str:
     """A setting as csrc/operator.h reads it."""
     if isinstance(value, float):

@@ -72,7 +72,7 @@ def test_it_gives_stock_results_in_the_scripts_own_arrays(
     with mxamp.autocast("fastest"), operators_run() as ran:
         found = results(how, grad_req)
     names = " ".join(ran)  # operators that run in bulk share a name
-    assert "_mxamp_fused" in names and ("_mxamp_dense" in names) == (dtype == "bfloat16")
+    assert "_mxamp_fused" in names and "_mxamp_dense" in names
     for a, b in zip(found, expected):
         assert np.linalg.norm(a - b) <= (1e-5 if dtype == "float32" else 2e-2) * np.linalg.norm(b)
 

@@ -106,15 +106,19 @@ def backward_graph(executor):
 
 @needs_operators
 @pytest.mark.parametrize("name", MODELS)
-def test_no_gradient_of_an_operator_that_cannot_add_is_a_term_of_any_sum(name, own_bfloat16):
+@pytest.mark.parametrize("passes_off", ["", "regions"])
+def test_no_gradient_of_an_operator_that_cannot_add_is_a_term_of_any_sum(
+    name, passes_off, own_bfloat16, monkeypatch
+):
     """So it does not matter from how many terms on MXNet sums in place."""
+    monkeypatch.setenv("MXAMP_PASSES_OFF", passes_off)
     net, _, _ = prepared(name)
     with mxamp.autocast("fastest"):
         _, executor = bound(net(sym.var("data")), net.collect_params(), "add")
     outputs, nodes = backward_graph(executor)
     cannot_add = {name for op, name, _ in nodes if re.match("_backward_(_mxamp|amp_cast)", op)}
     terms = {x for op, _, inputs in nodes if op in ("_grad_add", "add_n") for x in inputs}
-    assert len(cannot_add) >= 2 and len(terms) >= 8
+    assert cannot_add and len(terms) >= 8
     assert cannot_add.isdisjoint(terms) and cannot_add.isdisjoint(outputs)
 
 

@@ -15,9 +15,10 @@ WORK = {
     "cells": ("_mxamp_rnn", 1),
     "patterns": ("_mxamp_attention", 1),
     "channels-last": ("_mxamp_convolution", 1),
-    "programs": ("_mxamp_fused", 1),
-    "fusion": ("_mxamp_fused", 1),
+    "programs": ("_mxamp_fused", 2),
+    "fusion": ("_mxamp_fused", 2),
     "attention": ("_mxamp_attention", 1),
+    "regions": ("_mxamp_region", 2),
 }
 
 

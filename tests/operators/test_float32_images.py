@@ -42,7 +42,7 @@ def test_training_and_inference_agree(name, flags, grad_req):
     mxamp.init("fastest")
     with operators_run() as ran:
         found = trained(name, flags, grad_req, images=IMAGES)
-    assert ran["_backward__mxamp_convolution"]
+    assert ran["_mxamp_convolution"] and not ran["_backward_Convolution"]
     assert_close(found[0], expected[0])
     assert_close(found[1], expected[1], 1e-4)
 

@@ -257,10 +257,9 @@ def pooling(dice):
 
 
 def concat(dice):
-    lead, copies = extents(dice, dice.randint(0, 4)), dice.randint(3)
+    lead = extents(dice, dice.randint(0, 4))
     shapes = [[*lead, width] for width in extents(dice, dice.randint(1, 5))]
-    settings = {"copies": copies, "num_outputs": 1 + copies}
-    return Case(shapes, lambda *parts: [np.concatenate(parts, -1)] * (1 + copies), settings)
+    return Case(shapes, lambda *parts: [np.concatenate(parts, -1)], {})
 
 
 def resample(dice):
@@ -389,7 +388,8 @@ def listed(result):
 def test_every_operator_has_cases():
     """tests/compiler has those of the operators that its passes make."""
     files = Path(native.__file__).parent.glob("csrc/operators/*.h")
-    assert {file.stem for file in files} == {"fused", "attention", *(x.__name__ for x in MAKERS)}
+    made_by_passes = {"fused", "attention", "region", "reshape"}
+    assert {file.stem for file in files} == {*made_by_passes, *(x.__name__ for x in MAKERS)}
 
 
 @pytest.mark.parametrize("seed", [slow_unless(seed < 12, seed) for seed in range(120)])

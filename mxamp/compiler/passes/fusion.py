@@ -14,7 +14,7 @@ from mxamp.compiler.programs.gradients import differentiated
 from mxamp.compiler.programs.joining import CannotJoin, Member, Source, joined
 from mxamp.compiler.programs.schedule import program_text
 from mxamp.graph.ir import GROUP_ATTR, Entry, Graph, Node
-from mxamp.kernels.operators import NATIVE_PREFIX
+from mxamp.kernels.operators import NATIVE_PREFIX, is_operator
 
 FUSED = f"{NATIVE_PREFIX}fused"
 # A group replaces MXNet's operators if the gains of its members add up to this.
@@ -37,8 +37,13 @@ class Fusion(NamedTuple):
     replaced: set[Node]  # of the given graph
 
 
-def fused(graph: Graph, parts: Mapping[Node, Part], joins: bool = True) -> Fusion:
-    """Unless it `joins` them, each part is a group by itself."""
+def fused(
+    graph: Graph, parts: Mapping[Node, Part], joins: bool = True, fills_regions: bool = False
+) -> Fusion:
+    """Unless it `joins` them, each part is a group by itself.
+
+    If it `fills_regions`, a group after a native operator is taken even if it is no faster.
+    """
     users: dict[Entry, list[tuple[Node | None, int]]] = defaultdict(list)
     for node, entries in (*((node, node.inputs) for node in graph.nodes), (None, graph.heads)):
         for place, entry in enumerate(entries):
@@ -47,7 +52,8 @@ def fused(graph: Graph, parts: Mapping[Node, Part], joins: bool = True) -> Fusio
     reads = {use: Entry(copies[x.node], x.output) for x, uses in users.items() for use in uses}
     operators: list[_Operator] = []
     for group in _groups(graph, parts) if joins else ([x] for x in graph.nodes if x in parts):
-        if sum(parts[node].gain for node in group) >= WORTHWHILE:
+        follows_native = any(is_operator(x.node.op) for node in group for x in node.inputs)
+        if sum(parts[x].gain for x in group) >= WORTHWHILE or (fills_regions and follows_native):
             operators += _operators(group, parts, users)
     for operator in operators:
         reads.update(operator.users)

@@ -17,12 +17,11 @@ from itertools import count
 
 from mxamp.compiler import table
 from mxamp.graph.analyses import made_of, user_counts
-from mxamp.graph.ir import Entry, Graph, Node
+from mxamp.graph.ir import Entry, Graph, Node, integers
 from mxamp.graph.rewrite import rewritten
 from mxamp.kernels.operators import NATIVE_PREFIX
 
 APART_ATTR = "__mxamp_apart__"
-_STATISTICS = (3, 4)  # BatchNorm writes to these inputs, so it must not be given copies
 
 
 def can_add(op: str) -> bool:
@@ -76,7 +75,7 @@ def _inputs_that_cannot_be_added_to(node: Node) -> Iterable[int]:
     if can_add(node.op):
         return ()
     needs = node.attrs.get("needs_gradient", "")
-    written = _STATISTICS if node.op == f"{NATIVE_PREFIX}batch_norm" else ()
+    written = integers(node.attrs.get("writes", ""))  # these must not be copies
     return (i for i in range(len(node.inputs)) if needs[i : i + 1] != "0" and i not in written)
 
 
@@ -94,38 +93,3 @@ def _is_private(entry: Entry, users: Counter[Entry], accumulating: Collection[st
         return users[entry] == 1 and source.name not in accumulating
     # A Custom operator hands each of its attributes to Python, so it cannot take a number.
     return users[entry] == 1 and source.op not in table.HANDS_GRADIENT_ON and source.op != "Custom"
-
-
-def with_a_copy_for_each_user(graph: Graph) -> Graph:
-    """MXNet is slow to sum bfloat16 gradients, and rounds towards zero.
-
-    So one of mxamp's operators gives each user a copy of its result, and sums their gradients
-    itself (csrc/operators/support/copies.h).
-    """
-    users = {x.node: n for x, n in user_counts(graph).items() if n > 1 and _can_copy(x.node)}
-    handed_out: Counter[Node] = Counter()
-    met: set[Node] = set()
-
-    def hand_out(old: Entry, node: Node) -> None:
-        if old.node in met:
-            return
-        met.add(old.node)
-        if count := users.get(old.node):
-            node.attrs.update(num_outputs=str(count), copies=str(count - 1))
-        for place, source in enumerate(old.node.inputs):
-            if source.node in users:
-                node.inputs[place] = Entry(node.inputs[place].node, handed_out[source.node])
-                handed_out[source.node] += 1
-
-    def head(old: Entry, new: Entry) -> Entry:
-        if old.node not in users:
-            return new
-        handed_out[old.node] += 1
-        return Entry(new.node, handed_out[old.node] - 1)
-
-    return rewritten(graph, hand_out, head) if users else graph
-
-
-def _can_copy(node: Node) -> bool:
-    is_low = node.attrs.get("out_type") == "bfloat16"
-    return node.op.startswith(NATIVE_PREFIX) and is_low and "num_outputs" not in node.attrs

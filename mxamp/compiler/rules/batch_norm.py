@@ -35,6 +35,7 @@ def _after_own_convolution(site: Site) -> Lowering | None:
         eps=float(attrs.get("eps", 1e-3)),
         momentum=float(attrs.get("momentum", 0.9)),
         fix_gamma="fix_gamma" not in attrs or site.flag("fix_gamma"),
+        writes=(_MEAN, _VARIANCE),
         has_residual=len(site.operands) > _RESIDUAL,
         statistics={True: "batch", False: "running", None: ""}[mode],
         **attrs.get(CLIPPING, {}),

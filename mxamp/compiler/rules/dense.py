@@ -57,14 +57,31 @@ def _fully_connected(site: Site) -> Lowering | None:
     is_few = rows < (_MIN_ROWS if site.backend.has_amx else _MANY_ROWS)
     prefers_mxnet = keeps_weight and is_few and len(data) <= 4
     if not prefers_mxnet and site.can_be_native(multiplies=True):
-        flattens = "flatten" not in site.attrs or site.flag("flatten")
-        lowering = site.native_product("dense", work, "it", flatten=flattens)
+        lowering = site.native_product("dense", work, "it", flatten=_flattens(site))
         if keeps_weight and site.operands[1].has_fixed_shape:
             lowering.inputs[1] = REAL
         return lowering
     if site.backend.has_amx and not (site.backend.rounds or has_low_weight):
         return site.run_in(WIDE, SLOWER_WITH_AMX)
     return in_bfloat16(site) if len(data) <= 4 else None
+
+
+@rule("FullyConnected")
+def _in_a_region(site: Site) -> Lowering | None:
+    """Ours is as fast as MXNet's float32 kernel, and lets its neighbours keep less in memory."""
+    call = site.call
+    if site.backend.has_bfloat16 or not (call.in_graph and call.training and site.is_product):
+        return None
+    data, weight = site.shapes[:2]
+    work = math.prod(data) * weight[0]
+    is_wanted = work >= _MIN_WORK_TO_CAST and "regions" not in site.backend.passes_off
+    if not is_wanted or call.may_need_second_derivative or not site.can_be_native(multiplies=True):
+        return None
+    return site.native_product("dense", work, "it", flatten=_flattens(site))
+
+
+def _flattens(site: Site) -> bool:
+    return "flatten" not in site.attrs or site.flag("flatten")
 
 
 @repair("FullyConnected")

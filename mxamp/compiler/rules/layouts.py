@@ -138,7 +138,6 @@ def _moved(site: Site, name: str, **settings: object) -> Lowering | None:
     if _stays_low(site):
         return site.native(name, REAL, FOLLOWS, (), **settings)
     data = site.operands[0]
-    # Ours keeps its input for the backward pass, which only a matrix product's gain makes up for.
-    if data.size >= 8 * MIN_VALUES and not data.has_fixed_shape and not site.call.training:
+    if data.size >= 8 * MIN_VALUES and not data.has_fixed_shape:
         return site.native(name, WIDE, "mxamp's kernel is faster than MXNet's", (), **settings)
     return None

@@ -37,6 +37,7 @@ class Attributes {
   Attributes(const char* const* keys, const char* const* values, int n) {
     for (int i = 0; i < n; ++i) texts_[keys[i]] = values[i];
   }
+  explicit Attributes(const std::map<std::string, std::string>& texts) : texts_(texts) {}
   std::string text(const char* key) const {
     const auto found = texts_.find(key);
     return found == texts_.end() ? "" : found->second;
@@ -84,6 +85,16 @@ class Operator {
   virtual int output_type(int output, int out_type) const { return out_type; }
   virtual void forward(const Tensors& in, const Tensors& out, Generators generators) = 0;
   virtual void backward(const Tensors& in, const Tensors& out, const Gradients& grads) = 0;
+
+  // A region plans its memory by these. `backward` may be given no data for what it does not read.
+  // `needs_gradient` has a '1' for each input whose gradient is wanted.
+  virtual bool reads_input(int input, const std::string& needs_gradient) const { return true; }
+  virtual bool reads_results() const { return false; }
+  virtual bool is_view() const { return false; }
+  // Whether `repeat` takes about as long as a copy.
+  virtual bool is_cheap() const { return false; }
+  // Gives the results of the latest `forward` again. Without generators, a mask stays as it is.
+  virtual void repeat(const Tensors& in, const Tensors& out) { forward(in, out, nullptr); }
 };
 
 struct OperatorEntry {

@@ -14,6 +14,7 @@
 
 #include "operator.h"
 #include "products.h"
+#include "slabs.h"
 #include "threads.h"
 
 namespace {
@@ -31,13 +32,11 @@ namespace {
 #include "operators/support/sweeping.h"
 #include "operators/support/winograd.h"
 #include "operators/support/convolving_float32.h"
-#include "operators/support/copies.h"
 #include "all_operators.h"
 
 template <class Op>
 Operator* create(const Attributes& attrs) {
-  const int64_t copies = attrs.integer("copies");
-  return copies > 0 ? new WithCopies(new Op(attrs), copies) : static_cast<Operator*>(new Op(attrs));
+  return new Op(attrs);
 }
 }  // namespace
 

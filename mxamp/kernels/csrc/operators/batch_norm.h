@@ -33,6 +33,8 @@ struct Op : Operator {
     return input == kMean || input == kVariance ? dtype == kFloat32 : Operator::takes(input, dtype);
   }
 
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     uses_batch = statistics.empty() ? *Values(in.back()).floats() == 0 : statistics == "batch";
     if (uses_batch) {
@@ -44,6 +46,10 @@ struct Op : Operator {
     if (fixes_gamma) Values(in[kGamma]).write(Floats(channels, 1.f).data(), channels);
     scale = repeated(in[kGamma]), shift = repeated(in[kBeta]);
     for (int64_t i = 0; i < width; ++i) scale[i] /= sqrtf(variance[i] + eps);
+    repeat(in, out);
+  }
+
+  void repeat(const Tensors& in, const Tensors& out) override {
     in_parallel(runs, width, [&](int64_t run, int64_t end) {
       for (Scratch scratch(width); run < end; ++run) {
         const Run r = read(in, run, scratch);

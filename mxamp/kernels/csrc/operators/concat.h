@@ -15,6 +15,9 @@ struct Op : Operator {
     return {out};
   }
 
+  bool reads_input(int, const std::string&) const override { return false; }
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     each_piece(in, out[0], [](Values part, Values whole, int64_t n) { copy_run(part, whole, n); });
   }

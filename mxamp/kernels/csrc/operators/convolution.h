@@ -29,6 +29,12 @@ struct Op : Operator {
     return {result.shape()};
   }
 
+  // Each factor is read only for the other one's gradient.
+  bool reads_input(int input, const std::string& needs_gradient) const override {
+    return input < 2 && needs_gradient[1 - input] == '1';
+  }
+  bool reads_results() const override { return bool(clipping); }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     const Buffer bias = in.size() > 2 ? converted(in[2], kFloat32) : Buffer();
     const bool adds_later = is_transposed && bias;

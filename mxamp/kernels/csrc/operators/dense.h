@@ -14,6 +14,11 @@ struct Op : Operator {
     return {out};
   }
 
+  // Each factor is read only for the other one's gradient.
+  bool reads_input(int input, const std::string& needs_gradient) const override {
+    return input < 2 && needs_gradient[1 - input] == '1';
+  }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     const Buffer data = converted(in[0], type), weight = converted(in[1], type);
     const Buffer bias = in.size() > 2 ? converted(in[2], kFloat32) : Buffer();

@@ -8,6 +8,9 @@ struct Op : Operator {
     return {in[0]};
   }
 
+  bool reads_input(int, const std::string&) const override { return false; }
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators generators) override {
     mask.draw(size, generators);
     mask.apply(in[0], out[0], size);

@@ -9,7 +9,7 @@
 
 struct Op : Operator {
   explicit Op(const Attributes& attrs)
-      : program(program_of(attrs.text("program"))), tensors(program.tensors.size()) {}
+      : program(parsed<Program>(attrs.text("program"))), tensors(program.tensors.size()) {}
 
   Shapes shapes(Shapes& in) override {
     require(in.size() == program.inputs, "the inputs do not fit the program");
@@ -45,9 +45,24 @@ struct Op : Operator {
 
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     tensors.assign(tensors.size(), Buffer());
-    for (size_t i = 0; i < out.size(); ++i) static_cast<Values&>(tensors[in.size() + i]) = out[i];
-    run(program.forward, in, tensors, {});
+    for (size_t i = 0; i < out.size(); ++i) tensors[in.size() + i] = Buffer(out[i]);
+    for (const Stage& stage : program.forward) run(stage, in, tensors, {});
     if (program.backward.empty()) tensors.assign(tensors.size(), Buffer());
+  }
+
+  bool reads_input(int input, const std::string&) const override {
+    return program.tensors[input].is_read_in_backward;
+  }
+
+  bool is_cheap() const override { return true; }
+
+  // The sums and maxima of the forward pass still hold.
+  void repeat(const Tensors& in, const Tensors& out) override {
+    if (program.backward.empty()) return forward(in, out, nullptr);
+    for (size_t i = 0; i < out.size(); ++i) tensors[in.size() + i] = Buffer(out[i]);
+    for (const Stage& stage : program.forward) {
+      if (stage.writes_output) run(stage, in, tensors, {});
+    }
   }
 
   void backward(const Tensors& in, const Tensors&, const Gradients& grads) override {
@@ -60,28 +75,24 @@ struct Op : Operator {
       if (gradients[i].data && !is_written) fill_zeros(gradients[i], product_of(in[i].shape));
     }
     std::vector<Buffer> with_temporaries = tensors;
-    if (!is_idle) run(program.backward, in, with_temporaries, gradients);
+    if (is_idle) return;
+    for (const Stage& stage : program.backward) run(stage, in, with_temporaries, gradients);
   }
 
-  void run(const std::vector<Stage>& stages, const Tensors& in, std::vector<Buffer>& values,
+  void run(const Stage& stage, const Tensors& in, std::vector<Buffer>& values,
            const Tensors& gradients) const {
     std::vector<Buffer> inputs(in.size());
-    std::transform(in.begin(), in.end(), inputs.begin(), as_floats);
-    for (const Stage& stage : stages) {
-      std::vector<Access> accesses(stage.code.size());
-      for (size_t at = 0; at < accesses.size(); ++at) {
-        const Instruction& step = stage.code[at];
-        if (step.kind == Instruction::kApply) continue;
-        const size_t i = step.tensor;
-        const bool is_there = step.is_gradient || i < in.size() || values[i];
-        if (!is_there) values[i] = made(program.tensors[i], gradients);
-        const Values start = step.is_gradient ? Values(gradients[i])
-                             : i < in.size()  ? inputs[i]
-                                              : values[i];
-        accesses[at] = access(step, start, stage.axes);
-      }
-      StageRun(stage, permuted(extents, stage.axes), std::move(accesses)).run();
+    std::vector<Access> accesses(stage.code.size());
+    for (size_t at = 0; at < accesses.size(); ++at) {
+      const Instruction& step = stage.code[at];
+      if (step.kind == Instruction::kApply) continue;
+      const size_t i = step.tensor;
+      Buffer& held = i < in.size() ? inputs[i] : values[i];
+      if (!step.is_gradient && !held)
+        held = i < in.size() ? as_floats(in[i]) : made(program.tensors[i], gradients);
+      accesses[at] = access(step, step.is_gradient ? Values(gradients[i]) : held, stage.axes);
     }
+    StageRun(stage, permuted(extents, stage.axes), std::move(accesses)).run();
   }
 
   Access access(const Instruction& step, Values start, const Shape& axes) const {

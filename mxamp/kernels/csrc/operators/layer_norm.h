@@ -13,6 +13,8 @@ struct Op : Operator {
     return {in[0]};
   }
 
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators generators) override {
     const Buffer gammas = converted(in[1], kFloat32), betas = converted(in[2], kFloat32);
     const float *gamma = gammas.floats(), *beta = betas.floats();

@@ -19,6 +19,11 @@ struct Op : Operator {
     return {out};
   }
 
+  // Each factor is read only for the other one's gradient.
+  bool reads_input(int input, const std::string& needs_gradient) const override {
+    return input < 2 && needs_gradient[1 - input] == '1';
+  }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     const Buffer a = converted(in[0], type), b = converted(in[1], type);
     multiply_scaled(extents, {a, transposes_a}, {b, transposes_b}, plain(out[0]), scale);

@@ -17,6 +17,9 @@ struct Op : Operator {
     return {result.shape()};
   }
 
+  bool reads_input(int, const std::string&) const override { return !averages; }
+  bool reads_results() const override { return !averages; }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     in_parallel(result.count * area, work, [&](int64_t at, int64_t end) {
       for (std::vector<float> scratch(2 * channels); at < end; ++at) {
@@ -50,7 +53,8 @@ struct Op : Operator {
         fill_zeros(sums, image);
         for (int64_t at = number * area; at < (number + 1) * area; ++at) {
           copy_run(Values(grads.of_outputs[0]) + at * channels, left, channels);
-          const float* y = (Values(out[0]) + at * channels).read(channels, left + channels);
+          const float* y =
+              averages ? nullptr : (Values(out[0]) + at * channels).read(channels, left + channels);
           const Place place = find(at % area);
           const float share = place.share;
           each_value(place, [&](int64_t offset) {

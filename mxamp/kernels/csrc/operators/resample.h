@@ -30,6 +30,9 @@ struct Op : Operator {
     return {result.shape()};
   }
 
+  bool reads_input(int, const std::string&) const override { return false; }
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     apply(data, in[0], result, out[0], false);
   }

@@ -10,6 +10,9 @@ struct Op : Operator {
     return {in[0]};
   }
 
+  bool reads_input(int, const std::string&) const override { return false; }
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     interleave(in[0], groups, out[0]);
   }

@@ -8,6 +8,8 @@ struct Op : Operator {
     return {in[0]};
   }
 
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators generators) override {
     softmax.draw(generators);
     each_row([&](int64_t row, int64_t at, float* scratch) {

@@ -12,6 +12,9 @@ struct Op : Operator {
     return {permuted(in[0], axes)};
   }
 
+  bool reads_input(int, const std::string&) const override { return false; }
+  bool is_cheap() const override { return true; }
+
   void forward(const Tensors& in, const Tensors& out, Generators) override {
     permute(in[0], axes, out[0]);
   }

@@ -45,7 +45,7 @@ class DropoutMask {
   bool drops() const { return keep_ < 1.f; }
 
   void draw(int64_t size, Generators generators) {
-    if (!drops() || size == 0) return;
+    if (!drops() || size == 0 || !generators) return;
     // MXNet rounds each number to float32 before it compares (dropout-inl.h).
     uint32_t limit = uint32_t(keep_ * 4294967296.0);
     while (float(limit) * (1.f / 4294967296.f) <= keep_) ++limit;

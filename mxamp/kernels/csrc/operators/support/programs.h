@@ -8,6 +8,7 @@ struct ProgramTensor {
   Layout layout;
   Shape detail;
   bool has_gradient = false;  // the backward pass reads or writes one
+  bool is_read_in_backward = false;
 };
 
 struct Instruction {
@@ -24,6 +25,7 @@ struct Stage {
   Shape axes;
   std::vector<Instruction> code;
   int slots = 0;
+  bool writes_output = false;
 };
 
 struct Program {
@@ -57,7 +59,12 @@ struct Program {
       } else {
         require(!stages->empty(), "the program is damaged");
         const Instruction made = instruction(word, number);
-        if (made.is_gradient) tensors.at(made.tensor).has_gradient = true;
+        if (made.kind != Instruction::kApply) {
+          ProgramTensor& tensor = tensors.at(made.tensor);
+          tensor.has_gradient |= bool(made.is_gradient);
+          tensor.is_read_in_backward |= stages == &backward && !made.is_gradient;
+          stages->back().writes_output |= tensor.kind == "output";
+        }
         stages->back().code.push_back(made);
       }
     }
@@ -112,13 +119,3 @@ struct Program {
   size_t inputs = 0, outputs = 0;
   std::vector<Stage> forward, backward;
 };
-
-// MXNet makes an operator anew for each call, so each text is read only once.
-const Program& program_of(const std::string& text) {
-  // Never destroyed, since MXNet's threads may still be running when the process exits.
-  static auto* const known = new std::map<std::string, Program>;
-  static std::mutex mutex;
-  const std::lock_guard<std::mutex> lock(mutex);
-  const auto found = known->find(text);
-  return (found != known->end() ? found : known->emplace(text, text).first)->second;
-}

@@ -70,15 +70,17 @@ struct Values {
   int dtype;
 };
 
-// Owned values, which start out undefined.
+// Owned values, which start out undefined, or borrowed ones.
 class Buffer : public Values {
  public:
   Buffer() = default;
-  explicit Buffer(int64_t size, int dtype = kFloat32) : Values(nullptr, dtype) {
-    if (posix_memalign(&data, 64, std::max<int64_t>(size, 1) * item_size(dtype)) != 0) {
-      throw std::bad_alloc();
-    }
-    owner_.reset(data, free);
+  explicit Buffer(Values borrowed, std::shared_ptr<void> owner = nullptr)
+      : Values(borrowed), owner_(std::move(owner)) {}
+  // glibc does not reuse a block of posix_memalign for the next one of that size, so its heap grows.
+  explicit Buffer(int64_t size, int dtype = kFloat32)
+      : Values(nullptr, dtype), owner_(malloc(size * item_size(dtype) + 64), free) {
+    if (!owner_) throw std::bad_alloc();
+    data = reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(owner_.get()) + 63) / 64 * 64);
   }
 
  private:
@@ -149,12 +151,9 @@ void add_to(float* sum, const float* terms, int64_t n) {
 
 // `values` in `dtype`. It owns a copy only if they were in the other one.
 Buffer converted(Values values, int64_t size, int dtype) {
-  Buffer result;
-  if (!values || values.dtype == dtype) {
-    static_cast<Values&>(result) = values;
-  } else {
-    copy(values, result = Buffer(size, dtype), size);
-  }
+  if (!values || values.dtype == dtype) return Buffer(values);
+  const Buffer result(size, dtype);
+  copy(values, result, size);
   return result;
 }
 
@@ -187,4 +186,15 @@ void sum_rows(Values matrix, int64_t rows, int64_t width, Values total) {
           add_to(sum, (matrix + row * width).read(width, scratch.data()), width);
       });
   total.write(sums.floats(), width);
+}
+
+// MXNet makes an operator anew for each call, so each text is read only once.
+template <class Parsed>
+const Parsed& parsed(const std::string& text) {
+  // Never destroyed, since MXNet's threads may still be running when the process exits.
+  static auto* const known = new std::map<std::string, Parsed>;
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  const auto found = known->find(text);
+  return (found != known->end() ? found : known->emplace(text, text).first)->second;
 }
