@@ -127,7 +127,7 @@ for kind in ("max", "avg", "sum"):
     add("Pooling", variant=kind, pool_type=kind, kernel=(3, 3), stride=(2, 2), pad=(1, 1))
     add("Pooling", variant=f"global-{kind}", pool_type=kind, global_pool=True)
 add("UpSampling", scale=2, sample_type="nearest")
-add("_contrib_BilinearResize2D", scale_height=2, scale_width=2, mode="odd_scale")
+add("_contrib_BilinearResize2D", scale_height=2, scale_width=2)
 add("_contrib_AdaptiveAvgPooling2D", output_size=6)
 add("BilinearSampler", lambda s: [s, (s[0], 2, *s[2:])], values=(-1, 1))
 add("ROIPooling _contrib_ROIAlign", regions, pooled_size=(7, 7), spatial_scale=1)

@@ -16,7 +16,7 @@ from timing import Step, alternate, chosen
 
 SHAPES = [(4, 16, 8, 8), (8, 32, 28, 28), (8, 64, 64, 64)]
 SLOWER, FAR = 0.9, 5  # a speed against stock MXNet, and a time against the copy
-NOISE_MS = 0.05
+CALL_MS = 0.15  # Python's time for the call of a block, which no operator can earn back
 
 
 def as_block(call: Call) -> Any:
@@ -60,9 +60,7 @@ def measure_call(call: Call, shape: Shape, options: Namespace) -> dict[str, floa
     own, _ = timed_call(call, inputs, lambda: mxamp.autocast(options.dtype))
     source, target = mx.nd.ones(moved // 2), mx.nd.ones(moved // 2)
     copy = {"copy": lambda: source.copyto(target).wait_to_read()}
-    # Opening a scope puts mxamp's hooks in. An outer one keeps that out of the time.
-    with mxamp.autocast(enabled=False):
-        return alternate({"stock": stock, "mxamp": own, **copy}, options.repeats or 5)
+    return alternate({"stock": stock, "mxamp": own, **copy}, options.repeats or 5)
 
 
 def not_swept() -> list[str]:
@@ -77,15 +75,17 @@ def not_swept() -> list[str]:
 def measure(options: Namespace) -> dict[str, Any]:
     print("For each shape: mxamp's milliseconds, its speed over stock, and its time over the copy")
     print(f"{'':34}", *(f"{shape!s:>24}" for shape in SHAPES))
+    mxamp.init(options.dtype)
     times, slower, far = {}, [], []
     for name in chosen(options.only, CALLS):
         rows = times[name] = [measure_call(CALLS[name], shape, options) for shape in SHAPES]
         figures = [(x["mxamp"], x["stock"] / x["mxamp"], x["mxamp"] / x["copy"]) for x in rows]
         print(f"{name:34}", *("{:10.2f}{:7.2f}{:7.1f}".format(*each) for each in figures))
-        if any(SLOWER * x["mxamp"] > x["stock"] + NOISE_MS for x in rows):
+        if any(SLOWER * x["mxamp"] > x["stock"] + CALL_MS for x in rows):
             slower.append(name)
         if figures[-1][2] > FAR and not CALLS[name].multiplies:
             far.append(name)
+    mxamp.deinit()
     lists = {
         "Slower than stock": slower,
         f"Over {FAR} times the copy at the largest size, products aside": far,

@@ -81,6 +81,9 @@ TWICE_DIFFERENTIABLE = names("""
     _npx_relu _npx_sigmoid _npi_tanh _npi_exp _npi_expm1 _npi_log _npi_log2 _npi_log10 _npi_log1p
     _npi_sqrt _npi_square _npi_reciprocal _npi_negative _npi_absolute _npi_sin _npi_cos
     _npi_add_scalar _npi_subtract_scalar _npi_rsubtract_scalar _contrib_div_sqrt_dim
+    tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh _npi_tan _npi_arcsin _npi_arccos
+    _npi_arctan _npi_sinh _npi_cosh _npi_arcsinh _npi_arccosh _npi_arctanh depth_to_space
+    space_to_depth
 """)
 
 # These have none either, so no second derivative is lost by what comes after them.
@@ -139,6 +142,7 @@ BATCH_NORMS = names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_Batc
 INDEX_INPUTS = {
     "pick": (1,),
     "SoftmaxOutput": (1,),
+    "softmax_cross_entropy": (1,),
     "SequenceMask": (1,),
     "where": (0,),
     "_npi_where": (0,),

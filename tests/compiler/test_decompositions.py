@@ -36,6 +36,12 @@ case("_npi_negative _npi_absolute _npi_sign _npi_floor _npi_ceil _npi_square _np
 case("_npi_expm1 _npi_sin _npi_cos _npi_tanh _npx_relu _npx_sigmoid", X)
 case("sqrt rsqrt reciprocal log log2 log10 log1p", POSITIVE)
 case("_npi_sqrt _npi_reciprocal _npi_log _npi_log2 _npi_log10 _npi_log1p", POSITIVE)
+for name, argument in [
+    *((name, X) for name in ("arctan", "sinh", "cosh", "arcsinh", "degrees", "radians")),
+    *((name, np.tanh(X)) for name in ("tan", "arcsin", "arccos", "arctanh")),
+    ("arccosh", POSITIVE + 1),
+]:
+    case(f"{name} _npi_{name}", argument)
 case("abs relu sign floor ceil logical_not", STEPS)
 case("hard_sigmoid", STEPS, alpha=0.25, beta=0.5)
 case("clip", STEPS, a_min=-1, a_max=2)
@@ -64,6 +70,12 @@ case("_npi_multiply_scalar _npi_true_divide_scalar", X, scalar=3, is_int=True)
 case("_rdiv_scalar _npi_rtrue_divide_scalar", POSITIVE, scalar=3)
 for exponent in (1, 2, 3, 4, 0.5):
     case("_power_scalar _npi_power_scalar", POSITIVE if exponent < 1 else X, scalar=exponent)
+for exponent in (-0.75, 2.5, 9.3):
+    case("_power_scalar", POSITIVE, scalar=exponent)
+case("_power_scalar", X, scalar=-3)
+case("_rpower_scalar _npi_rpower_scalar", X, scalar=10000)
+case("_power _npi_power", POSITIVE, OTHER)
+case("broadcast_power", POSITIVE, OTHER[:1, :, :1, :1])
 case("add_n", X, OTHER, STEPS, num_args=3)
 for flags in (STEPS, STEPS.astype("int32"), np.float32([1, 0, 2])):
     case("where", flags, X, OTHER)
@@ -76,6 +88,9 @@ for axis in (0, -1, (1, 3), (0, 2, 3), ()):
 case("sum mean max", X, axis=0, exclude=True)
 case("sum", X, axis=(0, 1, 2, 3), exclude=True, keepdims=True)
 case("norm", X, ord=1, axis=2)
+case("nansum", np.where(STEPS == 1, np.float32("nan"), X), axis=1)
+case("moments", X + 3, axes=(0, 2))
+case("moments", X, axes=(0, 1, 2, 3), keepdims=True)
 case("_np_sum _npi_mean _np_max _np_min", X, axis=(0, -1))
 case("_np_sum _npi_mean", X, keepdims=True)
 case("sum mean max", X[:, :1], axis=1)
@@ -104,6 +119,16 @@ for axis, parts in ((1, 2), (1, 6), (0, 3), (-1, 7)):
 case("SliceChannel", X, axis=2, num_outputs=5, squeeze_axis=True)
 case("_split_v2", X, axis=1, indices=(), sections=3)
 case("broadcast_like", X[:, :1], OTHER)
+case("broadcast_to", X[:1, :1], shape=(0, 4, 0, 7))
+case("broadcast_axis", X[:1, :, :1], axis=(0, 2), size=(2, 9))
+for reps in ((2,), (1, 3, 1, 2), (2, 2, 1, 1, 1)):
+    case("tile", X[:1], reps=reps)
+for axis in (0, 1, -1):
+    case("repeat", X[:1], repeats=3, axis=axis)
+for channels in (4, 12):
+    case("depth_to_space", normal(2, channels, 3, 1), block_size=2)
+for shape in ((2, 5, 6, 9), (1, 1, 3, 6)):
+    case("space_to_depth", normal(*shape), block_size=3)
 case("SequenceMask", X, np.float32([0, 1, 2.5, 3, 9, 2]), use_sequence_length=True, value=-2)
 case("SequenceMask", X, np.int32([0, 4, 6]), use_sequence_length=True, axis=1)
 
@@ -114,6 +139,7 @@ for normalization in ("null", "batch", "valid"):
     case("SoftmaxOutput", X, LABELS[:, 0], multi_output=True, use_ignore=True, **scaled)
     case("SoftmaxOutput", X, LABELS[..., 0], preserve_shape=True, smooth_alpha=0.1, **scaled)
 case("SoftmaxOutput", X[0, 0], LABELS[0, 0, :, 0], use_ignore=True, smooth_alpha=0.2)
+case("softmax_cross_entropy", X[0, 0] * 9, np.float32([0, 6, 3, 2, 2]))
 
 WITHOUT_FLOAT64 = ("InstanceNorm", "SoftmaxActivation")
 
@@ -140,6 +166,8 @@ def created(op, inputs, attrs):
 def reference(op, attrs):
     if attrs.get("act_type") == "selu":  # MXNet's own has a wrong slope
         return lambda F, x: 1.0507009873554805 * F.LeakyReLU(x, act_type="elu", slope=1.67326324235)
+    if op == "softmax_cross_entropy":  # it refuses labels that need a gradient
+        return lambda F, x, labels: F.softmax_cross_entropy(x, labels.detach())
     return applying(op, attrs)
 
 
@@ -163,7 +191,7 @@ def test_every_decomposition_has_a_case():
 # Not the reductions, in which one wild value decides all.
 POINTWISE = [x for x in CASES if {a.shape for a in x[1]} == {SHAPE} and "axis" not in x[2]]
 POINTWISE = [x for x in POINTWISE if x[0] not in ("L2Normalization", "SoftmaxActivation", "add_n")]
-POINTWISE = [x for x in POINTWISE if "keepdims" not in x[2]]
+POINTWISE = [x for x in POINTWISE if not {"keepdims", "axes"} & {*x[2]}]
 SIZES = [0, 1e-44, 1e-39, 1e-30, 1e-8, 1e-3, 0.3, 1, 20, 87.5, 88.5, 95, 103, 110, 1e5, 1e7, 3e38]
 WILD = np.float32([*SIZES, np.inf, *np.negative(SIZES), -np.inf, np.nan])
 

@@ -132,7 +132,8 @@ def _part(random, step, most_uses):
     wiring, uses = random.choice(["once", "once", "residual"]), 1
     if most_uses > 1 and random.random() < 0.4:
         wiring = random.choice(_SHARING)
-        uses = min(random.choice(_USES), most_uses)
+        # Stock MXNet cannot build a graph with 8 lookups by indices that come from one input.
+        uses = min(random.choice(_USES), most_uses, 7 if step == "embedding" else most_uses)
     # The BatchNorm in it has one set of statistics, which MXNet updates in no fixed order.
     if step == "gluon_convolutions" and wiring in ("repeated", "tied"):
         wiring = "branches"

@@ -56,6 +56,13 @@ def standardized(F, x, axis):
     return F.broadcast_div(centred, F.sqrt(mean(F, centred * centred, axis) + 0.01))
 
 
+def by_moments(F, s, x):
+    level, spread = F.moments(x, axes=(s.axis,), keepdims=True)
+    return (x - F.broadcast_axis(level, axis=s.axis, size=s.width)) * F.broadcast_like(
+        F.rsqrt(spread + 0.01), x
+    )
+
+
 def plus_reduced(F, s, x, reduced):
     """Adds a value from which the axis of the features is gone."""
     return F.broadcast_add(x, F.expand_dims(reduced, axis=s.axis))
@@ -222,6 +229,13 @@ _ANYWHERE = {
     "clip": lambda F, s, x: F.clip(linear(F, s, x), -1, 1.5),
     "tanh": lambda F, s, x: F.Activation(x, act_type="tanh"),
     "exp_log_sqrt": lambda F, s, x: F.log(F.sqrt(x * x + 1) + F.exp(F.tanh(x))) - 1,
+    "powers": lambda F, s, x: F.broadcast_power(F.abs(x) + 0.5, F.tanh(x)) - (x * x + 1) ** -0.75,
+    "angles": lambda F, s, x: F.arctan(x) + F.sinh(F.arcsinh(x) * 0.5) * F.cos(x),
+    "moments": by_moments,
+    "tiled": lambda F, s, x: linear(
+        F, s, F.tile(F.tanh(x), reps=[1 + (i == s.axis) for i in range(s.rank)]), 2 * s.width
+    ),
+    "repeated": lambda F, s, x: linear(F, s, F.repeat(x, repeats=3, axis=s.axis), 3 * s.width),
     "scalars": lambda F, s, x: (1 - x) / 3 + 2 / (F.abs(x) + 2) - F.maximum(x, 0.25),
     "stopped_gate": lambda F, s, x: x * F.BlockGrad(F.sigmoid(x)),
     "bias": lambda F, s, x: F.broadcast_add(x, s.bias(*s.per_feature)),
@@ -288,6 +302,9 @@ _ON_IMAGES = {
     "reflected": lambda F, s, x: x + padded(F, x, "reflect"),
     "zero_padded": lambda F, s, x: x + padded(F, x, "constant"),
     "resized": resized,
+    "pixel_shuffle": lambda F, s, x: F.depth_to_space(
+        linear(F, s, F.space_to_depth(x, block_size=2), 4 * s.width, 4 * s.width), block_size=2
+    ),
     "volume": volume,
     "gluon_convolutions": lambda F, s, x: s.layer(lambda: gluon_convolutions(s.width))(x),
 }

@@ -55,6 +55,12 @@ def named(name: str) -> Leaf | None:
     return None if found is None else Leaf(found[0].array, found[1])
 
 
+def is_overwritten(array: NDArray) -> bool:
+    """Whether this array is known to have been given its gradient without grad_req='add'."""
+    found = _leaves.alive.get(_leaves.names.get(array.handle.value, ""))
+    return found is not None and found[1] is False
+
+
 def marked_arrays(names: Collection[str]) -> list[NDArray]:
     """Those arrays of these names that Python still has."""
     if any(name not in _leaves.alive for name in names) and not _leaves.has_older_ones:

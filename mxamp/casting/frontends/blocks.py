@@ -329,7 +329,8 @@ class _Variants:
 def _gradient_of(array: NDArray, param: Parameter | None) -> _Gradient:
     """It goes by the array, since a script may attach a gradient to that of any parameter."""
     if (gradient := array.grad) is not None:
-        return _Gradient(not (param and is_overwritten_by_backward(param, gradient)), True)
+        is_own = param and is_overwritten_by_backward(param, gradient)
+        return _Gradient(not (is_own or leaves.is_overwritten(array)), True)
     if (param and param.grad_req == "null") or not is_differentiated(array):
         return _Gradient(False, False)
     return _Gradient(recorded_operator(array) in table.HANDS_GRADIENT_ON, True)

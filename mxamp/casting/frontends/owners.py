@@ -17,6 +17,7 @@ from mxamp._mxnet.gluon import (
     opens_name_scope,
     own_parameters,
 )
+from mxamp._mxnet.patches import leaves
 from mxamp._mxnet.patches.hooks import name_given_to_operator
 from mxamp._mxnet.patches.subclasses import Method, MethodPatch
 from mxamp._mxnet.record import recorded_operator
@@ -97,10 +98,13 @@ def _with_repairs_of(block: Block, exclusions: tuple[Exclusion, ...]) -> tuple[E
 def may_accumulate(array: NDArray) -> bool:
     """Whether a backward pass may be asked to add to the gradient of a recorded array.
 
-    MXNet does not tell an array's grad_req, but the running block's parameters do.
+    MXNet does not tell an array's grad_req, but the running block's parameters do, and so does
+    the hook that saw it being given its gradient.
     """
     if (gradient := array.grad) is None:
         return recorded_operator(array) in table.HANDS_GRADIENT_ON
+    if leaves.is_overwritten(array):
+        return False
     block = scope.thread.owner.block
     params = own_parameters(block) if block is not None else ()
     return not any(is_overwritten_by_backward(param, gradient) for param in params)

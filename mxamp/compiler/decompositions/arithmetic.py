@@ -50,8 +50,6 @@ unary("log _npi_log", v.log)
 unary("log2 _npi_log2", lambda x: v.log(x) / math.log(2))
 unary("log10 _npi_log10", lambda x: v.log(x) / math.log(10))
 unary("log1p _npi_log1p", v.log1p)
-unary("sin _npi_sin", v.sin)
-unary("cos _npi_cos", v.cos)
 unary("erf", v.erf)
 unary("logical_not", lambda x: equal(x, 0))
 unary("_copy", lambda x: x)
@@ -95,15 +93,19 @@ def add_n(op: Operation) -> Value:
     return reduce(operator.add, op.inputs())
 
 
+binary(
+    v.power, "_power broadcast_power _npi_power", scalar_first="_rpower_scalar _npi_rpower_scalar"
+)
+
+
 @decomposes("_power_scalar", "_npi_power_scalar")
 def power(op: Operation) -> Value:
-    """Through a logarithm, other exponents would lose digits."""
     x, exponent = op.input(0), _scalar(op)
     if exponent == 0.5:
         return sqrt(x + 0)  # the sum turns -0 into 0
-    if exponent not in (1, 2, 3, 4):
-        raise Unsupported(f"the exponent {exponent}")
-    return reduce(operator.mul, [x] * int(exponent))
+    if exponent in (1, 2, 3, 4):
+        return reduce(operator.mul, [x] * int(exponent))
+    return v.power(x, exponent)
 
 
 @decomposes("clip")

@@ -1,10 +1,10 @@
-"""Loss layers. They make their own gradient, which here is for a result whose gradient is 1."""
+"""Losses. A loss layer makes its own gradient, which here is for a result whose gradient is 1."""
 
 from __future__ import annotations
 
 from mxamp.compiler.decompositions.norms import probabilities
-from mxamp.compiler.programs.fragments import Operation, decomposes
-from mxamp.compiler.programs.values import Value, equal, floor, maximum, position, size, where
+from mxamp.compiler.programs.fragments import Operation, Tensor, decomposes
+from mxamp.compiler.programs.values import Value, equal, floor, log, maximum, position, size, where
 from mxamp.graph.attributes import Unsupported
 
 
@@ -34,3 +34,12 @@ def softmax_output(op: Operation) -> Value:
     y = probabilities(op, x, classes)
     slope = (y - target) * (op.number("grad_scale") / divisor)
     return y.with_slope(x, where(is_ignored, 0, slope) if op.flag("use_ignore") else slope)
+
+
+@decomposes("softmax_cross_entropy")
+def softmax_cross_entropy(op: Operation) -> Tensor:
+    op.take_dims_of(0)
+    x, is_right = op.input(0), equal(position(op.dims[1]), floor(op.input(1, op.dims[:1])))
+    y = probabilities(op, x, op.axes([1]))
+    terms = where(is_right, -log(maximum(y, 1e-8)), 0).with_slope(x, y - is_right)
+    return Tensor(terms.sum(op.axes([0, 1])), ((),))

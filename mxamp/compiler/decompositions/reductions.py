@@ -59,6 +59,14 @@ reduction("mean _npi_mean", lambda op, x, axes: x.mean(axes))
 reduction("max _np_max", lambda op, x, axes: x.max(axes))
 reduction("min _np_min", lambda op, x, axes: -(-x).max(axes))
 reduction("norm", _norm)
+reduction("nansum", lambda op, x, axes: where(equal(x, x), x, 0).sum(axes))
+
+
+@decomposes("moments")
+def moments(op: Operation) -> list[Tensor]:
+    dims = {dim % op.rank for dim in op.integers("axes")}
+    x, axes, layout = op.input(0), op.axes(dims), op.without(dims, op.flag("keepdims")) or ((),)
+    return [Tensor(x.mean(axes), layout), Tensor(variance(x, x.mean(axes), axes), layout)]
 
 
 @decomposes("pick")

@@ -137,7 +137,7 @@ def _primitive(op: str) -> Callable[..., Value]:
 maximum, minimum, equal, where = map(_primitive, ("maximum", "minimum", "equal", "where"))
 floor, sqrt, exp, expm1 = map(_primitive, ("floor", "sqrt", "exp", "expm1"))
 log, log1p, sigmoid, tanh = map(_primitive, ("log", "log1p", "sigmoid", "tanh"))
-erf, sin, cos = map(_primitive, ("erf", "sin", "cos"))
+erf, sin, cos, arctan, power = map(_primitive, ("erf", "sin", "cos", "arctan", "power"))
 
 
 def sign(x: Value) -> Value:

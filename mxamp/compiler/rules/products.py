@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from mxamp._mxnet.dtypes import FLOAT32
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.dense import as_dense_layer
 from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
@@ -43,7 +44,10 @@ def _matmul(site: Site) -> Lowering | None:
         return None
     work = math.prod(a) * b[-2 if flags["transpose_b"] else -1]
     settings = {"scale": float(site.attrs.get("alpha", 1)), "is_batched": len(a) == len(b), **flags}
-    return _if_faster(site, site.native_product("matmul", work, "it", **settings), work)
+    lowering = site.native_product("matmul", work, "it", **settings)
+    if is_dot and not lowering.is_low and all(x.dtype == FLOAT32 for x in site.operands):
+        return None  # MXNet's OpenBLAS is at least as fast on one pair of matrices
+    return _if_faster(site, lowering, work)
 
 
 @rule(*(f"{_INTERLEAVED}{x}_{y}" for x in ("selfatt", "encdec") for y in ("qk", "valatt")))

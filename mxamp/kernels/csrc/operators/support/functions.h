@@ -39,11 +39,20 @@ MXAMP_INLINE float exponential_minus_one(float x) {
   return fabsf(x) < 0.5f ? series : exponential(x) - 1.f;
 }
 
-MXAMP_INLINE float logarithm(float x) {
-  // x is 2^n times a number between the root of a half and the root of two.
+// x is 2^power times a fraction between the root of a half and the root of two.
+struct Logarithm {
+  float fraction, power;
+};
+
+MXAMP_INLINE Logarithm split_logarithm(float x) {
   const uint32_t root = 0x3f3504f3, bits = bits_of(x < FLT_MIN ? x * 8388608.f : x) - root;
-  const float n = float(int32_t(bits) >> 23) - (x < FLT_MIN ? 23.f : 0.f);
-  const float m = from_bits((bits & 0x7fffff) + root), s = (m - 1.f) / (m + 1.f), z = s * s;
+  return {from_bits((bits & 0x7fffff) + root),
+          float(int32_t(bits) >> 23) - (x < FLT_MIN ? 23.f : 0.f)};
+}
+
+MXAMP_INLINE float logarithm(float x) {
+  const Logarithm parts = split_logarithm(x);
+  const float n = parts.power, s = (parts.fraction - 1.f) / (parts.fraction + 1.f), z = s * s;
   const float series = s * (2.f + z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9)))));
   const float result = n * kLogTwo + (series + n * kLogTwoRest);
   return x > 0.f ? (x < INFINITY ? result : x) : x == 0.f ? -INFINITY : NAN;
@@ -78,6 +87,30 @@ MXAMP_INLINE float error_function(float x) {
       t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
   const float bell = moderate_exponential(25.f < s ? -25.f : -s);
   return s < 0.25f ? series : copysignf(1.f - t * terms * bell, x);
+}
+
+// For a finite base that is positive or +0, and a finite exponent.
+MXAMP_INLINE float power(float base, float exponent) {
+  // The exponent magnifies the logarithm's error, so that is found in float64.
+  const Logarithm parts = split_logarithm(base);
+  const double s = (parts.fraction - 1.) / (parts.fraction + 1.), z = s * s;
+  const double tail = 2. / 7 + z * (2. / 9 + z * (2. / 11 + z * (2. / 13)));
+  const double series = s * (2 + z * (2. / 3 + z * (2. / 5 + z * tail)));
+  const double t = exponent * (parts.power * 0.6931471805599453 + series);
+  const float head = float(t), rest = fabsf(head) < 200.f ? float(t - head) : 0.f;
+  const float of_zero = exponent > 0.f ? 0.f : exponent < 0.f ? INFINITY : 1.f;
+  return base == 0.f ? of_zero : exponential(head) * (1.f + rest);
+}
+
+MXAMP_INLINE float arctangent(float x) {
+  // Turning by 0, 45 or 90 degrees leaves a tangent below that of 22.5 degrees.
+  const float a = fabsf(x);
+  const bool is_steep = a > 2.41421356f, is_flat = a < 0.41421356f;
+  const float t = (is_flat ? a : is_steep ? -1.f : a - 1.f) / (is_flat ? 1.f : is_steep ? a : a + 1.f);
+  const float s = t * t, far = 1.f / 13 + s * (-1.f / 15 + s * (1.f / 17 + s * (-1.f / 19)));
+  const float near = 1.f / 5 + s * (-1.f / 7 + s * (1.f / 9 + s * (-1.f / 11 + s * far)));
+  const float turn = is_flat ? 0.f : is_steep ? 1.57079633f : 0.78539816f;
+  return copysignf(turn + (t + t * s * (-1.f / 3 + s * near)), x);
 }
 
 const float kLargestAngle = 1e6f;

@@ -1,5 +1,5 @@
 // The pointwise primitives of fused programs, each as one vectorised loop over a tile.
-// mxamp/compiler/gradients.py has their derivatives. The result may be an operand's register.
+// compiler/programs/gradients.py has their derivatives. The result may be an operand's register.
 
 using Loop = void (*)(float* y, const float* const* operands, int64_t n);
 
@@ -30,6 +30,18 @@ void sines(float* y, const float* const* operands, int64_t n) {
   }
 }
 
+void powers(float* y, const float* const* operands, int64_t n) {
+  const float *base = operands[0], *exponent = operands[1];
+  int odd = 0;
+  MXAMP_EACH(i, n, reduction(| : odd))
+  odd |= (bits_of(base[i]) >= bits_of(INFINITY)) | !(fabsf(exponent[i]) < INFINITY);
+  if (odd) {
+    for (int64_t i = 0; i < n; ++i) y[i] = powf(base[i], exponent[i]);
+  } else {
+    MXAMP_EACH(i, n) y[i] = power(base[i], exponent[i]);
+  }
+}
+
 // A function and not a table, whose initialiser would run vector code on any CPU.
 Primitive primitive_named(const std::string& name) {
   const Primitive all[] = {
@@ -53,6 +65,8 @@ Primitive primitive_named(const std::string& name) {
       MXAMP_PRIMITIVE("sigmoid", 1, sigmoid(a)),
       MXAMP_PRIMITIVE("tanh", 1, hyperbolic_tangent(a)),
       MXAMP_PRIMITIVE("erf", 1, error_function(a)),
+      MXAMP_PRIMITIVE("arctan", 1, arctangent(a)),
+      {"power", 2, powers},
       {"sin", 1, sines<0>},
       {"cos", 1, sines<1>},
   };

@@ -1,4 +1,4 @@
-// A fused program, and reading it from the text that mxamp/compiler/schedule.py describes.
+// A fused program, and reading it from the text that compiler/programs/schedule.py describes.
 
 // Each dimension of a tensor is the product of some axes, and is 1 if it has none.
 using Layout = std::vector<Shape>;
