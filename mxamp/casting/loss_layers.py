@@ -69,13 +69,14 @@ def take_scale_buffers(names: set[str], is_last_pass: bool) -> list[NDArray]:
 @contextmanager
 def scaled_by(scale: float, buffers: Collection[NDArray]) -> Iterator[None]:
     """The buffers hold `scale` for the backward pass that is queued inside this block."""
+    changed = buffers if scale != 1 else ()
     with _state.lock if buffers else nullcontext():
         try:
-            for buffer in buffers:
+            for buffer in changed:
                 fill(buffer, scale)
             yield
         finally:
-            for buffer in buffers:
+            for buffer in changed:
                 fill(buffer, 1.0)
 
 

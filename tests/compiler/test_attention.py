@@ -99,3 +99,53 @@ def test_weights_that_the_script_reads_are_still_stored(monkeypatch):
     found, ran = hybridized(function, inputs, "fastest")
     assert not ran["_mxamp_attention"]
     assert_close(found, by_single_calls(function, inputs, "float64"), 3e-5)
+
+
+def test_a_large_dropout_mask_is_drawn_again_and_is_still_mxnets(monkeypatch):
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+
+    def function(F, q, k, v):
+        return PRODUCTS["batch_dot"](F, q, k, v, lambda s: WEIGHTS["dropout"](F, s, None))
+
+    inputs = [normal(3, length, 8, seed=i) for i, length in enumerate((1801, 1951, 1951))]
+    mx.random.seed(0)
+    expected = [*by_single_calls(function, inputs), mx.nd.random.uniform(shape=99999).asnumpy()]
+    found, ran = hybridized(function, inputs, "fastest")
+    assert ran["_mxamp_attention"] == 1
+    assert_close([*found, mx.nd.random.uniform(shape=99999).asnumpy()], expected, 1e-4)
+
+
+def by_head(F, x, parts, part):
+    x = F.slice_axis(x.reshape((0, 0, 3, parts, -1)), 3, part, part + 1)
+    return x.transpose((1, 2, 0, 3, 4)).reshape((-3, 0, -3))
+
+
+@pytest.mark.parametrize("dtype", ["fastest", "bfloat16"])
+@pytest.mark.parametrize("weights", ["plain", "lengths", "dropout"])
+@pytest.mark.parametrize("kind", ["selfatt", "encdec"])
+def test_interleaved_projections(kind, weights, dtype, request, monkeypatch):
+    """The reference is written out, since MXNet's gradients of cross-attention are wrong."""
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    if dtype == "bfloat16":
+        request.getfixturevalue("own_bfloat16")
+    parts, queries = (3, KEYS) if kind == "selfatt" else (2, 70)
+
+    def function(F, mask, *x):
+        scores = getattr(F.contrib, f"interleaved_matmul_{kind}_qk")(*x, heads=3)
+        mix = getattr(F.contrib, f"interleaved_matmul_{kind}_valatt")
+        return mix(x[-1], WEIGHTS[weights](F, scores, mask), heads=3)
+
+    def written_out(F, mask, *x):
+        q = by_head(F, x[0], 3 if parts == 3 else 1, 0) / 4
+        k, v = (by_head(F, x[-1], parts, parts - i) for i in (2, 1))
+        y = PRODUCTS["batch_dot"](F, q, k, v, lambda s: WEIGHTS[weights](F, s, mask))
+        return y.reshape((2, 3, queries, 16)).transpose((2, 0, 1, 3)).reshape((0, 0, -3))
+
+    inputs = [attention("plain", "batch_dot", (6,), queries)[1][-1]]
+    inputs += [normal(queries, 2, 48)] * (parts == 2) + [normal(KEYS, 2, parts * 48)]
+    mx.random.seed(0)
+    expected = by_single_calls(written_out, inputs)
+    found, ran = hybridized(function, inputs, dtype)
+    assert ran["_mxamp_interleaved_attention"] == 1 and not ran["_mxamp_interleaved"]
+    for ours, stock in zip(found, expected):
+        assert relative_error([ours], [stock]) < (2e-2 if dtype == "bfloat16" else 1e-5)

@@ -388,7 +388,7 @@ def listed(result):
 def test_every_operator_has_cases():
     """tests/compiler has those of the operators that its passes make."""
     files = Path(native.__file__).parent.glob("csrc/operators/*.h")
-    made_by_passes = {"fused", "attention", "region", "reshape"}
+    made_by_passes = {"fused", "attention", "interleaved_attention", "region", "reshape"}
     assert {file.stem for file in files} == {*made_by_passes, *(x.__name__ for x in MAKERS)}
 
 

@@ -4,7 +4,7 @@
 // backward pass computes them again.
 struct Op : Operator {
   explicit Op(const Attributes& attrs)
-      : softmax(attrs),
+      : softmax(attrs, /*saves_memory=*/true),
         transposes_keys(attrs.integer("transposes_keys")),
         transposes_values(attrs.integer("transposes_values")),
         score_scale(attrs.number("score_scale", 1)),
@@ -132,7 +132,8 @@ struct Op : Operator {
   static const int64_t kMostQueries = 128;
   RowSoftmax softmax;
   const bool transposes_keys, transposes_values;
-  const float score_scale, context_scale;
+  float score_scale;
+  const float context_scale;
   const int type;
   int64_t batch, queries, keys, depth, width, block;
 };

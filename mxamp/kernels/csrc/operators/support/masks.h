@@ -36,34 +36,47 @@ struct Twister {
       next += n, is_below += n, count -= n;
     }
   }
+
+  void skip(int64_t count) {
+    for (; count > kWords - int64_t(next); twist()) count -= kWords - next;
+    next += count;
+  }
 };
 static_assert(sizeof(Twister) == sizeof(std::mt19937), "MXNet's generators have another layout");
 
+// If it `saves_memory`, a large mask is not stored. Each part is drawn when it is applied, from
+// copies of the generators, which is quick as long as each thread goes through it in order.
 class DropoutMask {
  public:
-  explicit DropoutMask(double rate) : keep_(1.0 - float(rate)) {}
+  explicit DropoutMask(double rate, bool saves_memory = false)
+      : keep_(1.0 - float(rate)), saves_memory_(saves_memory) {}
   bool drops() const { return keep_ < 1.f; }
 
   void draw(int64_t size, Generators generators) {
     if (!drops() || size == 0 || !generators) return;
     // MXNet rounds each number to float32 before it compares (dropout-inl.h).
-    uint32_t limit = uint32_t(keep_ * 4294967296.0);
-    while (float(limit) * (1.f / 4294967296.f) <= keep_) ++limit;
+    limit_ = uint32_t(keep_ * 4294967296.0);
+    while (float(limit_) * (1.f / 4294967296.f) <= keep_) ++limit_;
     // This is how MXNet shares the values among its generators (LaunchRNG in sampler.h).
-    const int64_t used = std::min<int64_t>((size + 63) / 64, 1024), step = (size + used - 1) / used;
-    storage_ = Buffer(size / sizeof(float) + 1);
+    const int64_t used = std::min<int64_t>((size + 63) / 64, 1024);
+    step_ = (size + used - 1) / used;
+    Twister* twisters = reinterpret_cast<Twister*>(generators);
+    const bool is_stored = !saves_memory_ || size < 2 * used * int64_t(sizeof(Twister));
+    static std::atomic<int64_t> draws;
+    first_states_.assign(twisters, twisters + (is_stored ? 0 : used)), number_ = ++draws;
+    storage_ = is_stored ? Buffer(size / sizeof(float) + 1) : Buffer();
     uint8_t* kept = static_cast<uint8_t*>(storage_.data);
-    in_parallel(used, step, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end && i * step < size; ++i) {
-        Twister& twister = reinterpret_cast<Twister&>(generators[i]);
-        twister.draw(kept + i * step, std::min(step, size - i * step), limit);
+    in_parallel(used, step_, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end && i * step_ < size; ++i) {
+        const int64_t count = std::min(step_, size - i * step_);
+        kept ? twisters[i].draw(kept + i * step_, count, limit_) : twisters[i].skip(count);
       }
     });
   }
 
   // A dropped NaN stays NaN, as in MXNet. `to` may be `from`.
   void apply(int64_t at, int64_t n, const float* from, float* to) const {
-    const uint8_t* kept = static_cast<const uint8_t*>(storage_.data) + at;
+    const uint8_t* kept = storage_ ? static_cast<const uint8_t*>(storage_.data) + at : drawn(at, n);
     const float scale = 1.f / keep_;
     MXAMP_EACH(i, n) to[i] = from[i] * (kept[i] * scale);
   }
@@ -77,6 +90,34 @@ class DropoutMask {
   }
 
  private:
+  // The part that this thread has drawn last, and its generator as that left it.
+  struct Cursor {
+    int64_t number, begin, end;
+    Twister twister;
+    std::vector<uint8_t> kept;
+  };
+
+  const uint8_t* drawn(int64_t at, int64_t n) const {
+    static thread_local Cursor last;
+    const bool is_mine = last.number == number_;
+    if (is_mine && last.begin == at && last.end == at + n) return last.kept.data();
+    last.kept.resize(n);
+    for (int64_t from = at, count; from < at + n; from += count) {
+      if (from % step_ == 0 || !(is_mine && last.end == from)) {
+        last.twister = first_states_[from / step_];
+        last.twister.skip(from % step_);
+      }
+      count = std::min(at + n - from, step_ - from % step_);
+      last.twister.draw(last.kept.data() + (from - at), count, limit_);
+    }
+    last.number = number_, last.begin = at, last.end = at + n;
+    return last.kept.data();
+  }
+
   float keep_;
+  bool saves_memory_;
+  uint32_t limit_;
+  int64_t step_, number_;  // the values of one generator, and what tells this draw from all others
   Buffer storage_;
+  std::vector<Twister> first_states_;
 };

@@ -9,13 +9,13 @@
 // The mask gets no gradient. The backward pass computes the probabilities again, in float32.
 class RowSoftmax {
  public:
-  explicit RowSoftmax(const Attributes& attrs)
+  explicit RowSoftmax(const Attributes& attrs, bool saves_memory = false)
       : masking(attrs.text("masking")),
         is_log(attrs.integer("log")),
         scale(attrs.number("scale", 1)),
         coldness(1 / attrs.number("temperature", 1)),
         fill(attrs.number("fill")),
-        dropout(attrs.number("p")) {}
+        dropout(attrs.number("p"), saves_memory) {}
 
   bool has_mask() const { return !masking.empty(); }
   bool takes_mask(int dtype) const {
