@@ -18,7 +18,7 @@ from mxamp.compiler.passes.fusion import Part
 from mxamp.compiler.policy import Policy
 from mxamp.compiler.rules import lower
 from mxamp.compiler.rules.digits import CENTRE_IT
-from mxamp.graph.analyses import after, before
+from mxamp.compiler.surroundings import attention_weights
 from mxamp.graph.ir import Entry, Graph, Node, integers, is_set
 from mxamp.graph.shapes import Shape, Shapes
 
@@ -180,25 +180,6 @@ class CastGraph:
                     return None
             decisions.append(Decision(old.backend, old.policy, calls[key], *old[3:]))
         return decisions
-
-
-def attention_weights(graph: Graph) -> set[Node]:
-    """Each softmax, and what masks, dropout and reshapes make of it."""
-    return after(graph, lambda x: x.op in table.SOFTMAX, lambda x: x.op in table.AFTER_SOFTMAX)
-
-
-def attention_nodes(graph: Graph) -> set[Node]:
-    """The products that take a softmax, that softmax, and the products whose results it is of."""
-    weights = attention_weights(graph)
-    products = {node for node in graph.nodes if node.op in table.PRODUCTS}
-    second = {node for node in products if any(entry.node in weights for entry in node.inputs)}
-    taken = weights & before(graph, second.__contains__, lambda x: x.op in table.AFTER_SOFTMAX)
-    first = before(
-        graph,
-        lambda x: x in taken and x.op in table.SOFTMAX,
-        lambda x: x.op in table.BEFORE_SOFTMAX,
-    )
-    return second | taken | (first & products)
 
 
 def _multiplications(call: Call) -> int:

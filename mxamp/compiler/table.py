@@ -43,6 +43,8 @@ EXACT = names("""
     _npi_concatenate _npi_stack _npi_hstack _npi_vstack _npi_dstack _npi_column_stack
 """)
 
+SUMS = names("elemwise_add broadcast_add _npi_add")
+
 # These keep the order of the values, and MXNet may make their output a view of their input.
 RESHAPES = names("Reshape expand_dims squeeze _np_reshape _npx_reshape _np_squeeze")
 

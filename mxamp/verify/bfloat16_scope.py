@@ -11,12 +11,12 @@ from mxamp.compiler.backends import cpu_backends
 from mxamp.compiler.backends.interface import Backend
 from mxamp.compiler.lowering import Call, Lowering
 from mxamp.compiler.options import Options
+from mxamp.compiler.passes.folding import with_batch_norm_folded, without_copies
 from mxamp.compiler.passes.lower import CastPass
 from mxamp.compiler.pipeline import lowered
 from mxamp.compiler.policy import Policy, Role
 from mxamp.compiler.rules.site import ROUNDED, Site
 from mxamp.convert.casts import without_added_casts
-from mxamp.convert.inference.folding import with_batch_norm_folded, without_copies
 from mxamp.convert.planning import with_uncast_inputs
 from mxamp.graph.ir import Graph, Node
 from mxamp.graph.running import shapes_of

@@ -6,9 +6,10 @@ import pickle
 import mxamp
 from mxamp import load_model
 from mxamp.compiler.backends import cpu_backends
+from mxamp.compiler.passes import onednn as fusion
+from mxamp.compiler.passes.onednn import fused
 from mxamp.compiler.policy import Policy
-from mxamp.convert.inference import fusion, runner
-from mxamp.convert.inference.fusion import fused
+from mxamp.convert.inference import runner
 from mxamp.convert.inference.plan import make_plan
 from mxamp.graph.ir import Graph
 

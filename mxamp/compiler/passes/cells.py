@@ -8,59 +8,60 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 from mxamp.compiler.rules.recurrent import GATES
-from mxamp.graph.analyses import awaiting_shape, user_counts
-from mxamp.graph.ir import Entry, Graph, Node, is_set
+from mxamp.graph.analyses import awaiting_shape
+from mxamp.graph.ir import Entry, Graph, Node
+from mxamp.graph.patterns import Pattern, either, matches, op, uses_of_nodes
 from mxamp.graph.rewrite import rewritten
 
-# A template is a name that stands for any value, or (operator, attributes, output, *inputs).
-Template = Any
 _WEIGHTS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias")
+_add, _mul = partial(op, "elemwise_add"), partial(op, "elemwise_mul")
 
 
-def _of(op: str, *inputs: Template, output: int = 0, **attrs: object) -> Template:
-    return op, attrs, output, *inputs
+def _activated(kind: str, x: Pattern) -> Pattern:
+    return either(op(kind, x), op("Activation", x, having=lambda y: y.attrs["act_type"] == kind))
 
 
-def _part(whole: Template, number: int, parts: int) -> Template:
-    return _of("SliceChannel", whole, output=number, num_outputs=parts, axis=1, squeeze_axis=False)
+def _flattens(layer: Node) -> bool:
+    return "flatten" not in layer.attrs or layer.is_set("flatten")
 
 
-def _add(a: Template, b: Template) -> Template:
-    return _of("elemwise_add", a, b)
+def _part(whole: Pattern, number: int, parts: int) -> Pattern:
+    def splits_gates(node: Node) -> bool:
+        form = int(node.attrs["num_outputs"]), int(node.attrs.get("axis", 1))
+        return form == (parts, 1) and not node.is_set("squeeze_axis")
+
+    return op("SliceChannel", whole, output=number, having=splits_gates)
 
 
-def _mul(a: Template, b: Template) -> Template:
-    return _of("elemwise_mul", a, b)
-
-
-def _templates() -> dict[str, Template]:
+def _patterns() -> dict[str, Pattern]:
     """Each mode's next hidden state, as mxnet.gluon.rnn writes it."""
-    i2h = _of("FullyConnected", "x", "i2h_weight", "i2h_bias", flatten=True)
-    h2h = _of("FullyConnected", "h", "h2h_weight", "h2h_bias", flatten=True)
+    sigmoid, tanh = partial(_activated, "sigmoid"), partial(_activated, "tanh")
+    i2h = op("FullyConnected", "x", "i2h_weight", "i2h_bias", having=_flattens)
+    h2h = op("FullyConnected", "h", "h2h_weight", "h2h_bias", having=_flattens)
     i, f, g, o = (_part(_add(i2h, h2h), number, 4) for number in range(4))
-    memory = _add(_mul(_of("sigmoid", f), "c"), _mul(_of("sigmoid", i), _of("tanh", g)))
-    reset, update = (_of("sigmoid", _add(_part(i2h, n, 3), _part(h2h, n, 3))) for n in (0, 1))
-    candidate = _of("tanh", _add(_part(i2h, 2, 3), _mul(reset, _part(h2h, 2, 3))))
-    renewal = _of("elemwise_sub", _of("ones_like", update), update)
+    memory = _add(_mul(sigmoid(f), "c"), _mul(sigmoid(i), tanh(g)), name="memory")
+    reset, update = (sigmoid(_add(_part(i2h, n, 3), _part(h2h, n, 3))) for n in (0, 1))
+    candidate = tanh(_add(_part(i2h, 2, 3), _mul(reset, _part(h2h, 2, 3))))
+    renewal = op("elemwise_sub", op("ones_like", update), update)
     return {
-        "lstm": _mul(_of("sigmoid", o), _of("tanh", memory)),
+        "lstm": _mul(sigmoid(o), tanh(memory)),
         "gru": _add(_mul(renewal, candidate), _mul(update, "h")),
-        "rnn_tanh": _of("tanh", _add(i2h, h2h)),
-        "rnn_relu": _of("relu", _add(i2h, h2h)),
+        "rnn_tanh": tanh(_add(i2h, h2h)),
+        "rnn_relu": _activated("relu", _add(i2h, h2h)),
     }
 
 
-_TEMPLATES = _templates()
-_DEFAULTS = {"axis": "1", "flatten": "True"}
+_PATTERNS = _patterns()
 
 
 class _Step(NamedTuple):
     mode: str
-    values: Mapping[str, Entry]  # by their names in the template
+    values: Mapping[str, Entry]  # by their names in the pattern
     nodes: set[Node]
     hidden: Entry
     memory: Entry | None
@@ -90,10 +91,10 @@ def with_cells_rolled_up(graph: Graph, scope_of: Callable[[Node], object | None]
 
 
 def _runs(graph: Graph, scope_of: Callable[[Node], object | None]) -> list[list[_Step]]:
-    users = user_counts(graph)
+    uses = uses_of_nodes(graph)
     by_last: dict[Entry, list[_Step]] = {}
-    for node, mode in product(graph.nodes, _TEMPLATES):
-        step = _step_at(Entry(node), mode, users)
+    for node, mode in product(graph.nodes, _PATTERNS):
+        step = _step_at(Entry(node), mode, uses)
         if step is None or scope_of(node) is None or len(set(map(scope_of, step.nodes))) > 1:
             continue
         run = by_last.get(step.values["h"], [])
@@ -102,38 +103,20 @@ def _runs(graph: Graph, scope_of: Callable[[Node], object | None]) -> list[list[
         )
         # Only the last step's memory comes out of an RNN node.
         memory = step.values.get("c")
-        if continues and run[-1].memory == memory and (memory is None or users[memory] == 2):
+        if continues and run[-1].memory == memory and (memory is None or uses[memory.node] == 2):
             by_last[step.hidden] = by_last.pop(step.values["h"])
         by_last.setdefault(step.hidden, []).append(step)
     return list(by_last.values())
 
 
-def _step_at(hidden: Entry, mode: str, users: Counter[Entry]) -> _Step | None:
-    values: dict[str, Entry] = {}
-    nodes: set[Node] = set()
-
-    def fits(entry: Entry, template: Template) -> bool:
-        if isinstance(template, str):
-            return values.setdefault(template, entry) == entry
-        (op, attrs, output, *inputs), node = template, entry.node
-        if (node.attrs["act_type"] if node.op == "Activation" else node.op) != op:
-            return False
-        nodes.add(node)
-        given = {**_DEFAULTS, **node.attrs}
-        has_attrs = all(
-            is_set(given, key) == want if isinstance(want, bool) else given[key] == str(want)
-            for key, want in attrs.items()
-        )
-        is_alike = has_attrs and entry.output == output and len(node.inputs) == len(inputs)
-        return is_alike and all(map(fits, node.inputs, inputs))
-
-    if not fits(hidden, _TEMPLATES[mode]):
+def _step_at(hidden: Entry, mode: str, uses: Counter[Node]) -> _Step | None:
+    if (found := next(matches(_PATTERNS[mode], hidden), None)) is None:
         return None
-    memory = hidden.node.inputs[1].node.inputs[0] if mode == "lstm" else None
-    inside = Counter(entry for node in nodes for entry in node.inputs if entry.node in nodes)
-    if any(users[entry] > count for entry, count in inside.items() if entry != memory):
+    values = dict(found.values)
+    memory = values.pop("memory", None)
+    if not found.read_elsewhere(uses) <= {memory and memory.node}:
         return None
-    return _Step(mode, values, nodes, hidden, memory)
+    return _Step(mode, values, {*found.inner, hidden.node}, hidden, memory)
 
 
 def _cells_that_feed_themselves(graph: Graph, runs: list[list[_Step]]) -> set[object]:

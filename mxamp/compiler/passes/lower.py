@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count
+from itertools import chain, count
 from operator import itemgetter
 from typing import Callable, NamedTuple
 
@@ -15,7 +15,7 @@ from mxamp._mxnet import mx
 from mxamp._mxnet.dtypes import CASTABLE, FLOAT32, LOW
 from mxamp.compiler import table
 from mxamp.compiler.backends.interface import Backend, before_reshape
-from mxamp.compiler.decisions import CastGraph, Decision, Place, attention_nodes
+from mxamp.compiler.decisions import CastGraph, Decision, Place
 from mxamp.compiler.lowering import (
     Call,
     Kept,
@@ -41,17 +41,14 @@ from mxamp.compiler.rules import lower
 from mxamp.compiler.rules.compiled import Compiled
 from mxamp.compiler.rules.layouts import moving_channels
 from mxamp.compiler.rules.registry import PATTERNS, Match
+from mxamp.compiler.surroundings import Surroundings
 from mxamp.graph.analyses import (
-    after,
-    awaiting_shape,
-    before,
     leaves_extent_open,
-    made_of,
-    read_only_by,
     user_counts,
 )
 from mxamp.graph.control_flow import subgraph_bindings
-from mxamp.graph.ir import GROUP_ATTR, Entry, Graph, Node, integers, typed_variable
+from mxamp.graph.ir import GROUP_ATTR, Entry, Graph, Node, typed_variable
+from mxamp.graph.patterns import matches, uses_of_nodes
 from mxamp.graph.rewrite import rewritten, wide_attrs, wide_dtype, widened
 from mxamp.graph.shapes import Shape, infer_shapes
 
@@ -75,47 +72,18 @@ class CastPass:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._options = graph, options
         self._outputs, self._users = graph.used_outputs(), user_counts(graph)
+        self._uses = uses_of_nodes(graph)
         self._values: dict[Entry, Value] = {}
         self._decisions: dict[Node, list[Decision]] = {}
         self._parts: dict[Node, tuple[Part, Place]] = {}
         self._casts: dict[Hashable, Entry] = {}
         self._shares: Counter[Hashable] = Counter()
         self._numbers = count()
-        self._weights = made_of(graph, options.parameters)
-        parameters = {node for node in graph.variables if node.name in options.parameters}
-        self._learnt = self._weights & after(graph, parameters.__contains__, lambda _: True)
-        self._attention = attention_nodes(graph)
+        self._around = Surroundings(graph, options)
         self._places: dict[Node, Place] = {
             node: (len(graph.nodes), position) for position, node in enumerate(graph.nodes)
         }
         self._kept = dict(sorted(options.kept, key=itemgetter(1)))
-        self._frozen = made_of(graph, options.frozen)
-        self._constant = made_of(graph, options.constant)
-        # An operator that works in place hands a view on, forward and backward.
-        views = (lambda x: x.op in table.RESHAPES, lambda x: x.op not in table.PRODUCTS)
-        self._before_view, self._after_view = before(graph, *views), after(graph, *views)
-        self._awaiting = awaiting_shape(graph)
-        self._feeding_products = read_only_by(
-            graph, lambda node: node.op in table.PRODUCTS, lambda node: node.op in table.PASSES_ON
-        )
-        self._feeding_normalization = read_only_by(
-            graph, lambda x: x.op in table.NORMALIZING, lambda x: x.op in table.BEFORE_NORMALIZING
-        )
-        self._feeding_images = before(
-            graph,
-            lambda x: x.op in table.ON_IMAGES,
-            lambda x: x.op == "LeakyReLU" or table.is_pointwise(x.op, x.attrs),
-        )
-        self._feeding_layers = before(
-            graph, lambda x: x.op not in table.FLATTENING, lambda _: False
-        )
-        kernels = (
-            x.attrs["kernel"] for x in graph.nodes if x.op in ("Convolution", "Deconvolution")
-        )
-        self._has_other_ranks_convolved = any(len(integers(each)) != 2 for each in kernels)
-        # ReLU and rounding commute. Rounding after it lets it run in place, which saves memory.
-        relus = (node for node in graph.nodes if _is_relu(node) and not options.marks_layers)
-        self._before_relu = {x for node in relus for x in node.inputs if self._users[x] == 1}
         self._names = {node.name for node in graph.nodes}
         self._name_counts: Counter[str] = Counter()
         # Inference on the all-float32 twin tells floats from indices whatever the mix of types.
@@ -199,42 +167,41 @@ class CastPass:
     def _lowered(self, node: Node, attrs: Mapping[str, str]) -> tuple[list[Value], Lowering]:
         """By the first pattern that ends here and has a native operator, or else by itself."""
         decisions = self._decisions[node] = []
-        for match in [*self._matches(node), Match(node.op, attrs, node.inputs, [])]:
-            decision = self._decide(node, match)
+        for match, inner in chain(self._matches(node), [(Match(node.op, attrs, node.inputs), [])]):
+            decision = self._decide(node, match, inner)
             # A decomposition knows nothing of the nodes that a pattern has absorbed.
             is_compiled = isinstance(decision.lowering.substitute, Compiled)
-            is_taken = (decision.lowering.is_native and not is_compiled) or not match.absorbed
+            is_taken = (decision.lowering.is_native and not is_compiled) or not inner
             decisions.append(decision if is_taken else decision._replace(nodes=()))
             if is_taken:
                 break
-        for absorbed in match.absorbed:
+        for absorbed in inner:
             earlier = self._decisions.get(absorbed, ())
             self._decisions[absorbed] = [each._replace(nodes=()) for each in earlier]
         return [self._values[entry] for entry in match.inputs], decision.lowering
 
-    def _matches(self, node: Node) -> Iterator[Match]:
+    def _matches(self, node: Node) -> Iterator[tuple[Match, list[Node]]]:
+        """Each with the nodes before `node` that it absorbs, in the graph's order."""
         options = self._options
-        scope = (
-            options.merging_scope(node)
-            if node.op in PATTERNS and options.runs("patterns")
-            else None
-        )
+        is_wanted = node.op in PATTERNS and options.runs("patterns")
+        scope = options.merging_scope(node) if is_wanted else None
+        for pattern, replacement in PATTERNS[node.op] if scope else ():
+            for found in matches(pattern, Entry(node)):
+                inner = sorted(found.inner, key=self._places.__getitem__)
+                is_fit = {*map(options.merging_scope, inner)} == {scope}
+                if (
+                    is_fit
+                    and not found.read_elsewhere(self._uses)
+                    and (match := replacement(found))
+                ):
+                    yield match, inner
 
-        def absorb(entry: Entry, *ops: str, uses: int = 1) -> Node | None:
-            found = entry.node
-            is_private = self._outputs[found] == [Entry(found)] and self._users[entry] == uses
-            fits = found.op in ops and is_private and options.merging_scope(found) == scope
-            return found if fits else None
-
-        matches = (pattern(node, absorb) for pattern in (PATTERNS[node.op] if scope else ()))
-        return filter(None, matches)
-
-    def _decide(self, node: Node, match: Match) -> Decision:
+    def _decide(self, node: Node, match: Match, inner: Sequence[Node]) -> Decision:
         options, operands = self._options, list(map(self._operand, match.inputs))
         backend, policy = options.placement(node)
         if not options.shapes_flow_forward:
             backend = backend.portable()
-        covered = (*reversed(match.absorbed), node)
+        covered = (*inner, node)
         places = [self._places[each] for each in covered]
         call = Call(
             match.op,
@@ -242,14 +209,14 @@ class CastPass:
             operands,
             options.training,
             train_mode=options.train_mode,
-            feeds_products=node in self._feeding_products,
-            feeds_normalization=node in self._feeding_normalization,
-            feeds_images=node in self._feeding_images,
-            feeds_layers=node in self._feeding_layers,
-            has_other_ranks_convolved=self._has_other_ranks_convolved,
+            feeds_products=node in self._around.feeding_products,
+            feeds_normalization=node in self._around.feeding_normalization,
+            feeds_images=node in self._around.feeding_images,
+            feeds_layers=node in self._around.feeding_layers,
+            has_other_ranks_convolved=self._around.has_other_ranks_convolved,
             may_need_second_derivative=options.is_inlined and options.training,
             declares_states=options.declares_states,
-            is_attention=node in self._attention,
+            is_attention=node in self._around.attention,
             kept=max(self._kept.get(place, Kept.NOTHING) for place in places),
         )
         nodes = [(each.name, each.op) for each in covered]
@@ -265,16 +232,16 @@ class CastPass:
         return Operand(
             value.type.dtype,
             self._shapes.get(self._twins[old]),
-            has_fixed_shape=node in self._weights,
-            is_weight=node in self._learnt,
+            has_fixed_shape=node in self._around.weights,
+            is_weight=node in self._around.learnt,
             is_sparse=value.sparse,
             # `diagnose` gets gradients by `autograd.grad`, for which no weight is like a variable.
             is_computed=self._options.marks_layers or not value.entry.node.is_variable,
             is_blocked=value.is_blocked,
             is_channels_last=value.is_channels_last,
-            may_need_gradient=self._options.training and node not in self._constant,
-            may_be_frozen=node in self._frozen,
-            awaits_shape=node in self._awaiting,
+            may_need_gradient=self._options.training and node not in self._around.constant,
+            may_be_frozen=node in self._around.frozen,
+            awaits_shape=node in self._around.awaiting,
             is_first_state=leaves_extent_open(node),
         )
 
@@ -290,7 +257,7 @@ class CastPass:
             return Value(entry, rounded(kept))
         if want.storage in LOW:
             return Value(entry, want)
-        if want.emulated and kept != want.precision and old in self._before_relu:
+        if want.emulated and kept != want.precision and old in self._around.before_relu:
             return Value(entry, want, is_rounded=False)
         return Value(self._as(Value(entry, rounded(kept), origin=old), want, old.node), want)
 
@@ -341,15 +308,15 @@ class CastPass:
         options, source = self._options, value.entry.node
         backend, origin = options.placement(user)[0], value.origin and value.origin.node
         has_shape = source.is_variable or (
-            options.shapes_flow_forward and origin not in self._awaiting
+            options.shapes_flow_forward and origin not in self._around.awaiting
         )
         if value.sparse or not has_shape:
             backend = backend.portable()
         shape = self._shapes.get(self._twins[value.origin], ()) if value.origin else ()
-        is_computed = not (source.is_variable or origin in self._weights or value.sparse)
+        is_computed = not (source.is_variable or origin in self._around.weights or value.sparse)
         # amp_cast fails on a view whose axes are not those of the oneDNN array behind it.
-        is_reshaped = origin in self._before_view
-        is_viewed = is_reshaped or origin in self._after_view
+        is_reshaped = origin in self._around.before_view
+        is_viewed = is_reshaped or origin in self._around.after_view
         if value.is_channels_last == is_channels_last:
             is_activation = is_computed and 1 <= len(shape) <= 5 and not is_viewed
             steps = backend.steps(value.type, want, is_activation)
@@ -415,12 +382,6 @@ class CastPass:
             cast = CastPass(inner, options).result().graph
             result[number] = with_private_inputs(cast, names, ()) if options.training else cast
         return result
-
-
-def _is_relu(node: Node) -> bool:
-    """In the scope of its input, and so in no other low dtype than that."""
-    is_relu = node.op == "relu" or (node.op == "Activation" and node.attrs["act_type"] == "relu")
-    return is_relu and node.attrs.get(SCOPE_ATTR) == node.inputs[0].node.attrs.get(SCOPE_ATTR)
 
 
 def _precision_kept(node: Node, inputs: list[Value], lowering: Lowering) -> str:

@@ -5,13 +5,13 @@ As one operator these keep only the scores and a byte of mask for the backward p
 
 from __future__ import annotations
 
+from mxamp.compiler import table
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.elementwise import SCALINGS, dropout_rate, scale_of
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.registry import Match, pattern, rule
 from mxamp.compiler.rules.site import NEGLIGIBLE_WORK, REAL, WIDE, Site
-from mxamp.graph.ir import Entry, Node
+from mxamp.graph.patterns import Found, either, op
 
-_SUMS = ("broadcast_add", "elemwise_add", "_npi_add")
 _PRODUCTS = ("broadcast_mul", "elemwise_mul", "_npi_multiply")
 # Shorter rows leave most of each vector unused.
 _MIN_WIDTH = 8
@@ -79,56 +79,30 @@ def _takes_mask(site: Site, masking: str) -> bool:
     return fits and is_aligned and mask[-1] == scores[-1] and not needs_gradient
 
 
-def _attention_weights(node: Node, absorb: Surroundings, takes_mask: bool) -> Match | None:
-    absorbed: list[Node] = []
-
-    def step_back(entry: Entry, *ops: str, uses: int = 1) -> Node | None:
-        if found := absorb(entry, *ops, uses=uses):
-            absorbed.append(found)
-        return found
-
-    last: Node | None = node
-    attrs: dict[str, object] = {}
-    zeroing = None
-    if node.op == "Dropout":
-        attrs["dropout"], last = node.attrs, step_back(node.inputs[0], "softmax", *_PRODUCTS)
-    if last and last.op in _PRODUCTS:
-        zeroing, last = last.inputs[1], step_back(last.inputs[0], "softmax")
-    if last is None:
-        return None
-    attrs.update(last.attrs)
-    scores, *masks = last.inputs
-    uses = 1
-    if takes_mask and not masks:
-        if masked := step_back(scores, *_SUMS):
-            attrs["masking"], (scores, *masks) = "add", masked.inputs
-        elif (masked := absorb(scores, "where")) and (fill := _constant_like(masked, absorb)):
-            absorbed += [masked, *fill]
-            attrs.update(masking="where", fill=fill[0].attrs["scalar"])
-            scores, masks, uses = masked.inputs[1], masked.inputs[:1], 2
-    if zeroing:
-        if attrs.get("masking") != "where" or [zeroing] != masks:
-            return None
-        attrs["masking"] = "zero"
-    if scaling := step_back(scores, *SCALINGS, uses=uses):
-        attrs["scale"], scores = scale_of(scaling.op, scaling.attrs), scaling.inputs[0]
-    return Match("softmax", attrs, [scores, *masks], absorbed) if absorbed else None
+_SCALED = either(op(SCALINGS, "scores", name="scaling"), "scores", name="scaled")
+_FILL = op("_mul_scalar", op("ones_like", _SCALED), name="fill")
+_CHOSEN = op("softmax", op("where", "mask", _SCALED, _FILL), name="softmax")
+_WEIGHTS = either(
+    op(_PRODUCTS, _CHOSEN, "mask", name="zeroing"),
+    _CHOSEN,
+    op("softmax", op(table.SUMS, _SCALED, "mask"), name="softmax"),
+    # A learnt bias has to stay apart, and lengths are the softmax's own second input.
+    op("softmax", _SCALED, ..., name="softmax"),
+)
 
 
-def _constant_like(where: Node, absorb: Surroundings) -> list[Node]:
-    """The two nodes of `ones_like(scores) * constant`, if that is what masked scores become."""
-    _, scores, otherwise = where.inputs
-    product = absorb(otherwise, "_mul_scalar")
-    ones = product and absorb(product.inputs[0], "ones_like")
-    return [product, ones] if product and ones and ones.inputs == [scores] else []
-
-
-@pattern("softmax", "Dropout", *_PRODUCTS)
-def _with_mask(node: Node, absorb: Surroundings) -> Match | None:
-    return _attention_weights(node, absorb, takes_mask=True)
-
-
-@pattern("Dropout")
-def _after_mask(node: Node, absorb: Surroundings) -> Match | None:
-    """For a mask that has to stay apart, such as a learnt bias."""
-    return _attention_weights(node, absorb, takes_mask=False)
+@pattern(either(op("Dropout", _WEIGHTS, name="dropout"), _WEIGHTS))
+def _attention_weights(found: Found) -> Match:
+    values, softmax = found.values, found.node("softmax")
+    attrs: dict[str, object] = dict(softmax.attrs)
+    if "dropout" in values:
+        attrs["dropout"] = found.node("dropout").attrs
+    if "scaling" in values:
+        attrs["scale"] = scale_of(found.node("scaling").op, found.node("scaling").attrs)
+    if "fill" in values:
+        masking = "zero" if "zeroing" in values else "where"
+        attrs.update(masking=masking, fill=found.node("fill").attrs["scalar"])
+    elif "mask" in values:
+        attrs["masking"] = "add"
+    masks = [values["mask"]] if "mask" in values else softmax.inputs[1:]
+    return Match("softmax", attrs, [values["scores"], *masks])

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mxamp._mxnet.dtypes import FLOAT32
+from mxamp.compiler import table
 from mxamp.compiler.backends.interface import Platform
 from mxamp.compiler.lowering import Apply, Lowering, Native
 from mxamp.compiler.rules.convolution import CLIPPING, RECTIFIERS, clipping_of
 from mxamp.compiler.rules.elementwise import followed
 from mxamp.compiler.rules.layouts import fills_blocks, on_channels_last
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.registry import Match, pattern, rule
 from mxamp.compiler.rules.site import WIDE, Site
-from mxamp.graph.ir import Node
+from mxamp.graph.patterns import Found, either, op
 
 _GAMMA, _BETA, _MEAN, _VARIANCE, _RESIDUAL = range(1, 6)
 
@@ -88,16 +89,12 @@ def _on_onednn(site: Site) -> Lowering | None:
     return followed(site) if int(site.attrs.get("axis", 1)) == 1 and fills_blocks(site) else None
 
 
-@pattern(*RECTIFIERS)
-def _with_rectifier(node: Node, absorb: Surroundings) -> Match | None:
-    """relu(BatchNorm(x)) or relu(BatchNorm(x) + residual), the two halves of a ResNet's block."""
-    if not (clipping := clipping_of(node)):
-        return None
-    if norm := absorb(node.inputs[0], "BatchNorm"):
-        return Match(norm.op, {**norm.attrs, CLIPPING: clipping}, norm.inputs, [norm])
-    total = absorb(node.inputs[0], "elemwise_add", "broadcast_add", "_npi_add")
-    for branch, residual in (total.inputs, total.inputs[::-1]) if total else ():
-        if total and (norm := absorb(branch, "BatchNorm")):
-            attrs, inputs = {**norm.attrs, CLIPPING: clipping}, [*norm.inputs, residual]
-            return Match(norm.op, attrs, inputs, [total, norm])
-    return None
+_NORM = op("BatchNorm", ..., name="norm")
+
+
+@pattern(op(RECTIFIERS, either(_NORM, op(table.SUMS, _NORM, "residual", commutes=True))))
+def _with_rectifier(found: Found) -> Match | None:
+    """The two halves of a ResNet's block."""
+    norm, clipping = found.node("norm"), clipping_of(found.last)
+    inputs = [*norm.inputs, *filter(None, [found.values.get("residual")])]
+    return Match(norm.op, {**norm.attrs, CLIPPING: clipping}, inputs) if clipping else None

@@ -17,7 +17,7 @@ from mxamp.compiler.backends.interface import Platform
 from mxamp.compiler.lowering import Apply, Lowering
 from mxamp.compiler.policy import Role
 from mxamp.compiler.rules.defaults import PRODUCT
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.registry import Match, pattern, rule
 from mxamp.compiler.rules.site import (
     BFLOAT16,
     FASTER_IN_FLOAT32,
@@ -31,6 +31,7 @@ from mxamp.compiler.rules.site import (
     Site,
 )
 from mxamp.graph.ir import Node, integers
+from mxamp.graph.patterns import Found, op
 
 BLOCK = 16  # channels
 _FLOAT32_BLOCK = 8
@@ -193,12 +194,10 @@ def clipping_of(node: Node) -> dict[str, object]:
     )
 
 
-@pattern(*RECTIFIERS)
-def _with_rectifier(node: Node, absorb: Surroundings) -> Match | None:
-    layer, clipping = absorb(node.inputs[0], "Convolution"), clipping_of(node)
-    if layer is None or not clipping:
-        return None
-    return Match(layer.op, {**layer.attrs, CLIPPING: clipping}, layer.inputs, [layer])
+@pattern(op(RECTIFIERS, op("Convolution", ..., name="layer")))
+def _with_rectifier(found: Found) -> Match | None:
+    layer, clipping = found.node("layer"), clipping_of(found.last)
+    return Match(layer.op, {**layer.attrs, CLIPPING: clipping}, layer.inputs) if clipping else None
 
 
 @rule("Convolution", "FullyConnected", on=Platform.SAVED)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mxamp.compiler import table
 from mxamp.compiler.backends.interface import Platform
 from mxamp.compiler.lowering import Apply, Lowering
 from mxamp.compiler.policy import Role
@@ -32,7 +33,7 @@ def followed(site: Site) -> Lowering | None:
     return site.run_in(REAL, FOLLOWS)._replace(is_blocked=is_blocked)
 
 
-@rule("Activation", "elemwise_add", "broadcast_add", "_npi_add")
+@rule("Activation", *table.SUMS)
 def _among_own_operators(site: Site) -> Lowering | None:
     """Only one of mxamp's operators can sum its users' gradients quickly."""
     are_fit = all(x.is_channels_last and x.dtype == BFLOAT16 for x in site.operands)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from mxamp.compiler import table
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.elementwise import dropout_rate
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.registry import Match, pattern, rule
 from mxamp.compiler.rules.site import (
     BFLOAT16,
     FASTER_IN_FLOAT32,
@@ -13,7 +14,7 @@ from mxamp.compiler.rules.site import (
     WIDE,
     Site,
 )
-from mxamp.graph.ir import Node
+from mxamp.graph.patterns import Found, either, op
 
 
 @rule("LayerNorm", alone=True)
@@ -33,16 +34,13 @@ def _layer_norm(site: Site) -> Lowering | None:
     return site.native("layer_norm", WIDE, FASTER_IN_FLOAT32, eps=eps, p=rate)
 
 
-@pattern("LayerNorm")
-def _after_residual(node: Node, absorb: Surroundings) -> Match | None:
-    """LayerNorm(x + dropout(branch)), the end of each half of a transformer's layer."""
-    total = absorb(node.inputs[0], "elemwise_add", "broadcast_add", "_npi_add")
-    if total is None:
-        return None
-    for data, branch in (total.inputs, total.inputs[::-1]):
-        if dropout := absorb(branch, "Dropout"):
-            inputs = [data, *node.inputs[1:], dropout.inputs[0]]
-            attrs = {**node.attrs, "dropout": dropout.attrs}
-            return Match(node.op, attrs, inputs, [total, dropout])
-    data, branch = total.inputs
-    return Match(node.op, node.attrs, [data, *node.inputs[1:], branch], [total])
+_DROPPED = op(table.SUMS, "data", op("Dropout", "branch", name="dropout"), commutes=True)
+
+
+@pattern(op("LayerNorm", either(_DROPPED, op(table.SUMS, "data", "branch")), ...))
+def _after_residual(found: Found) -> Match:
+    """The end of each half of a transformer's layer."""
+    norm, values = found.last, found.values
+    more = {"dropout": found.node("dropout").attrs} if "dropout" in values else {}
+    inputs = [values["data"], *norm.inputs[1:], values["branch"]]
+    return Match(norm.op, {**norm.attrs, **more}, inputs)

@@ -8,9 +8,10 @@ from typing import Any
 from mxamp._mxnet.dtypes import FLOAT32
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.dense import as_dense_layer
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.registry import Match, pattern, rule
 from mxamp.compiler.rules.site import LARGER_BATCH, MIN_VALUES, TOO_SMALL, Site
 from mxamp.graph.ir import Node, integers, is_set
+from mxamp.graph.patterns import Found, Pattern, either, op
 
 _BATCHED = ("batch_dot", "_npi_matmul", "_linalg_gemm2")
 _INTERLEAVED = "_contrib_interleaved_matmul_"
@@ -75,18 +76,21 @@ def _if_faster(site: Site, lowering: Lowering, work: int) -> Lowering | None:
     return lowering if site.call.in_graph or lowering.precision == "bfloat16" else None
 
 
-@pattern(*_BATCHED)
-def _with_transposes(node: Node, absorb: Surroundings) -> Match | None:
+def _maybe_swapped(name: str) -> Pattern:
+    swap = op(("transpose", "_np_transpose", "SwapAxis"), name, name=f"transpose_{name}")
+    return either(swap, name)
+
+
+@pattern(op(_BATCHED, _maybe_swapped("a"), _maybe_swapped("b")))
+def _with_transposes(found: Found) -> Match | None:
     """A swap of an operand's last two axes becomes a flag of the product."""
-    attrs: dict[str, object] = dict(node.attrs)
-    inputs, absorbed = list(node.inputs), []
-    for position, flag in enumerate(("transpose_a", "transpose_b")):
-        swap = absorb(inputs[position], "transpose", "_np_transpose", "SwapAxis")
-        rank = _rank_if_last_two_swapped(swap) if swap else None
-        if swap and rank is not None and (not rank or attrs.setdefault(_RANK, rank) == rank):
-            inputs[position], attrs[flag] = swap.inputs[0], not is_set(attrs, flag)
-            absorbed.append(swap)
-    return Match(node.op, attrs, inputs, absorbed) if absorbed else None
+    attrs: dict[str, object] = dict(found.last.attrs)
+    for flag in (x for x in ("transpose_a", "transpose_b") if x in found.values):
+        rank = _rank_if_last_two_swapped(found.node(flag))
+        if rank is None or (rank and attrs.setdefault(_RANK, rank) != rank):
+            return None
+        attrs[flag] = not is_set(attrs, flag)
+    return Match(found.last.op, attrs, [found.values["a"], found.values["b"]])
 
 
 def _rank_if_last_two_swapped(swap: Node) -> int | None:

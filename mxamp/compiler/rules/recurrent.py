@@ -7,9 +7,10 @@ from typing import Any
 
 from mxamp.compiler.lowering import Apply, Lowering
 from mxamp.compiler.rules.elementwise import dropout_rate
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, repair, rule
+from mxamp.compiler.rules.registry import Match, pattern, repair, rule
 from mxamp.compiler.rules.site import Site
-from mxamp.graph.ir import Entry, Node, is_set
+from mxamp.graph.ir import Entry, is_set
+from mxamp.graph.patterns import ANY, Found, either, op
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _UNCOVERED = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
@@ -109,14 +110,15 @@ def one_layer_at_a_time(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str,
     return [x, *joined] if is_set(attrs, "state_outputs") else [x]
 
 
-@pattern("RNN")
-def _on_separate_weights(node: Node, absorb: Surroundings) -> Match | None:
+_FLATTENED = op(("Reshape", "_np_reshape", "_npx_reshape"), ANY)
+_JOINED = (op("_rnn_param_concat", rest=piece, name="joined") for piece in (_FLATTENED, ANY))
+
+
+@pattern(op("RNN", ANY, either(*_JOINED), ...))
+def _on_separate_weights(found: Found) -> Match | None:
     """Gluon joins a layer's weights into one vector on every call, which ours does not need."""
-    joined = absorb(node.inputs[1], "_rnn_param_concat")
-    passes = int(node.attrs["num_layers"]) * (1 + is_set(node.attrs, "bidirectional"))
-    if joined is None or len(joined.inputs) != 4 * passes:
-        return None
-    reshapes = [absorb(piece, "Reshape", "_np_reshape", "_npx_reshape") for piece in joined.inputs]
-    pieces = [x.inputs[0] if x else piece for x, piece in zip(reshapes, joined.inputs)]
+    node, inner = found.last, found.inner
+    pieces = [x.node.inputs[0] if x.node in inner else x for x in found.node("joined").inputs]
+    passes = int(node.attrs["num_layers"]) * (1 + node.is_set("bidirectional"))
     inputs = [node.inputs[0], *pieces, *node.inputs[2:]]
-    return Match(node.op, node.attrs, inputs, [joined, *filter(None, reshapes)])
+    return Match(node.op, node.attrs, inputs) if len(pieces) == 4 * passes else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Callable, NamedTuple, Optional, Protocol
+from typing import Any, Callable, NamedTuple, Optional
 
 from mxamp.compiler.backends.interface import Platform
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.site import Site
-from mxamp.graph.ir import Entry, Node
+from mxamp.graph.ir import Entry
+from mxamp.graph.patterns import Found, Pattern
 
 # None passes the call on to the next rule, and at last to the default for its role.
 Rule = Callable[[Site], Optional[Lowering]]
@@ -22,21 +23,16 @@ class Match(NamedTuple):
     op: str
     attrs: Mapping[str, Any]
     inputs: list[Entry]
-    absorbed: list[Node]
 
 
-class Surroundings(Protocol):
-    def __call__(self, entry: Entry, *ops: str, uses: int = 1) -> Node | None:
-        """The node behind `entry`, if it is one of `ops` and a pattern may absorb it."""
-
-
-Pattern = Callable[[Node, Surroundings], Optional[Match]]
+# It may turn a match down with None.
+Replacement = Callable[[Found], Optional[Match]]
 
 RULES: dict[tuple[Platform, str], list[Rule]] = defaultdict(list)
 REPAIRS: dict[str, Repair] = {}
 GPU_REPAIRS: dict[str, Repair] = {}
 REPAIRED_ALONE: set[str] = set()
-PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
+PATTERNS: dict[str, list[tuple[Pattern, Replacement]]] = defaultdict(list)  # by the last operator
 # The operators that a rule may replace even when they are called by themselves on float32.
 FASTER_ALONE: set[str] = set()
 
@@ -66,10 +62,10 @@ def repair(*ops: str, on_gpu_too: bool = False, alone: bool = False) -> Callable
     return enter
 
 
-def pattern(*last_ops: str) -> Callable[[Pattern], Pattern]:
-    def enter(function: Pattern) -> Pattern:
-        for op in last_ops:
-            PATTERNS[op].append(function)
+def pattern(tree: Pattern) -> Callable[[Replacement], Replacement]:
+    def enter(function: Replacement) -> Replacement:
+        for last in tree.last_ops:
+            PATTERNS[last].append((tree, function))
         return function
 
     return enter

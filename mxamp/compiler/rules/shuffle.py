@@ -7,25 +7,27 @@ from collections.abc import Mapping
 from mxamp._mxnet import mx
 from mxamp.compiler.lowering import Lowering
 from mxamp.compiler.rules.layouts import SPLITTING, on_channels_last
-from mxamp.compiler.rules.registry import Match, Surroundings, pattern, rule
+from mxamp.compiler.rules.registry import Match, pattern, rule
 from mxamp.compiler.rules.site import Site
 from mxamp.graph.ir import Node, integers
+from mxamp.graph.patterns import Found, op
 from mxamp.graph.shapes import Shape
 
 
-@pattern("Reshape")
-def _as_one_call(node: Node, absorb: Surroundings) -> Match | None:
-    swap = absorb(node.inputs[0], "transpose", "SwapAxis")
-    split = swap and absorb(swap.inputs[0], "Reshape")
-    if not (swap and split):
-        return None
+def _swaps_groups(swap: Node) -> bool:
     if swap.op == "SwapAxis":
-        swaps = {int(swap.attrs.get(key, 0)) for key in ("dim1", "dim2")} == {1, 2}
-    else:
-        axes = integers(swap.attrs.get("axes", ""))
-        swaps = axes == [0, 2, 1, *range(3, len(axes))]
-    attrs = {**node.attrs, SPLITTING: split.attrs}
-    return Match(node.op, attrs, split.inputs, [swap, split]) if swaps else None
+        return {int(swap.attrs.get(key, 0)) for key in ("dim1", "dim2")} == {1, 2}
+    axes = integers(swap.attrs.get("axes", ""))
+    return axes == [0, 2, 1, *range(3, len(axes))]
+
+
+_SPLIT = op("Reshape", "data", name="split")
+
+
+@pattern(op("Reshape", op(("transpose", "SwapAxis"), _SPLIT, having=_swaps_groups)))
+def _as_one_call(found: Found) -> Match:
+    attrs = {**found.last.attrs, SPLITTING: found.node("split").attrs}
+    return Match("Reshape", attrs, [found.values["data"]])
 
 
 @rule("Reshape")

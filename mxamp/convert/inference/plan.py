@@ -12,15 +12,15 @@ from mxamp.checkpoint.deployment import downstream
 from mxamp.compiler.backends import Backends
 from mxamp.compiler.decisions import CastGraph
 from mxamp.compiler.options import SCOPE_ATTR, Options
-from mxamp.compiler.pipeline import plan_graph
-from mxamp.compiler.policy import Policy
-from mxamp.convert.casts import without_added_casts
-from mxamp.convert.inference.folding import (
+from mxamp.compiler.passes.folding import (
     split_off_constants,
     with_batch_norm_folded,
     without_copies,
 )
-from mxamp.convert.inference.fusion import RECTIFIERS, with_clips_as_relu, with_clips_restored
+from mxamp.compiler.passes.onednn import RECTIFIERS, with_clips_as_relu, with_clips_restored
+from mxamp.compiler.pipeline import plan_graph
+from mxamp.compiler.policy import Policy
+from mxamp.convert.casts import without_added_casts
 from mxamp.convert.planning import with_uncast_inputs
 from mxamp.convert.selecting import selecting_nodes
 from mxamp.graph.ir import Entry, Graph

@@ -16,7 +16,7 @@ from mxamp._mxnet.runtime import is_built_with
 from mxamp._util.messages import mxnet_cause
 from mxamp.casting import levels, probe
 from mxamp.casting.watching import Watch
-from mxamp.convert.inference.fusion import FUSED, fused
+from mxamp.compiler.passes.onednn import FUSED, fused
 from mxamp.convert.inference.plan import Plan
 from mxamp.graph.ir import Graph
 from mxamp.graph.running import Program, to_numpy

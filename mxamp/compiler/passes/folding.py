@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from mxamp._mxnet.operators import attribute_defaults
-from mxamp.graph.analyses import leaves_extent_open, made_of, user_counts
+from mxamp.graph.analyses import leaves_extent_open, made_of
 from mxamp.graph.ir import Entry, Graph, Node, integers, typed_variable
+from mxamp.graph.patterns import Found, op, replaced
 from mxamp.graph.rewrite import rewritten
 
 _COPIES = ("_copy", "BlockGrad", "Dropout")
@@ -28,28 +29,23 @@ def without_copies(graph: Graph) -> Graph:
 
 def with_batch_norm_folded(graph: Graph, params: Collection[str]) -> Graph:
     """A BatchNorm after a convolution becomes arithmetic on that convolution's weight and bias."""
-    users, used, constant = user_counts(graph), graph.used_outputs(), _constants(graph, params)
+    used, constant = graph.used_outputs(), _constants(graph, params)
 
-    def fold(old: Entry, norm: Node) -> Entry | None:
-        if norm.op != "BatchNorm" or used[old.node] != [Entry(old.node)]:
-            return None
-        source = old.node.inputs[0]
-        if source.node.op != "Convolution" or not is_channels_first(source.node):
-            return None
-        weights = (*source.node.inputs[1:], *old.node.inputs[1:])
-        is_constant = all(entry.node in constant for entry in weights)
-        if users[source] > 1 or integers(norm.attrs.get("axis", "1")) != [1] or not is_constant:
-            return None
-        return _folded(norm.inputs[0].node, norm)
+    def fold(found: Found) -> Entry | None:
+        convolution, norm = found.node("convolution"), found.last
+        is_constant = all(x.node in constant for x in (*convolution.inputs[1:], *norm.inputs[1:]))
+        is_usual = used[norm] == [Entry(norm)] and integers(norm.attrs.get("axis", "1")) == [1]
+        return _folded(convolution, norm) if is_constant and is_usual else None
 
-    return rewritten(graph, fold)
+    layer = op("Convolution", ..., name="convolution", having=is_channels_first)
+    return replaced(graph, op("BatchNorm", layer, ...), fold)
 
 
 def _folded(convolution: Node, norm: Node) -> Entry:
     (data, weight, *bias), (gamma, beta, mean, variance) = convolution.inputs, norm.inputs[1:]
 
-    def apply(op: str, *inputs: Entry, **attrs: str) -> Entry:
-        return Entry(Node(op, f"{norm.name}_folded_{op}", attrs, list(inputs)))
+    def apply(kind: str, *inputs: Entry, **attrs: str) -> Entry:
+        return Entry(Node(kind, f"{norm.name}_folded_{kind}", attrs, list(inputs)))
 
     eps = norm.attrs.get("eps", str(attribute_defaults("BatchNorm")["eps"]))
     scale = apply("rsqrt", apply("_plus_scalar", variance, scalar=eps))
