@@ -70,7 +70,8 @@ def plan_call(
 ) -> CallPlan:
     is_recording, is_training, inputs = circumstances
     operands = [_operand(each, is_recording, is_tapped) for each in inputs]
-    has_history = is_recording and not _is_past_first_order(inputs[0].made_by or "")
+    makers = {each.made_by or "" for each in inputs if each.is_differentiated}
+    makers = {op for op in makers if not _is_past_first_order(op)}
     call = Call(
         op,
         attrs,
@@ -78,10 +79,10 @@ def plan_call(
         is_recording,
         in_graph=False,
         train_mode=is_training,
-        may_need_second_derivative=has_history and op in table.TWICE_DIFFERENTIABLE,
+        may_need_second_derivative=op in table.TWICE_DIFFERENTIABLE and not makers <= table.PROBED,
     )
     plan = CallPlan(backend, policy, call)
-    if has_history and op not in table.PRODUCTS:
+    if makers and op not in table.PROBED:
         plan.depends_on_penalty = plan.given(has_penalty=True).lowering != plan.lowering
     return plan
 

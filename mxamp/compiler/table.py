@@ -91,6 +91,10 @@ TWICE_DIFFERENTIABLE = names("""
 # These have none either, so no second derivative is lost by what comes after them.
 FIRST_ORDER = names("_CachedOp Convolution Deconvolution BatchNorm Pooling RNN Reshape")
 
+# MXNet's second derivative of these is right only with the probes of dense_gradients.py, which they
+# get if a penalty may follow. So what comes after them needs one only then.
+PROBED = names("FullyConnected")
+
 # These have no backward operator: the gradient of their result is also that of their inputs.
 HANDS_GRADIENT_ON = names("elemwise_add _contrib_round_ste _contrib_sign_ste")
 

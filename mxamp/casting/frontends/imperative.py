@@ -127,10 +127,10 @@ def _run_under(
         refuse_low_statistics(op, invocation.attrs)
     if out is not None and plan.role is not Role.LOW and not _is_bfloat16(out):
         return run(_like_output(plan, inputs, out), out)
+    if plan.depends_on_penalty and any(map(weights.follows_input_gradient, inputs)):
+        plan = plan.given(has_penalty=True)
     if plan.depends_on_weights:
         plan = weights.judged(plan, inputs)
-    elif plan.depends_on_penalty and weights.follows_input_gradient(inputs[0]):
-        plan = plan.given(has_penalty=True)
     # The summary of a run counts products, and whatever was changed.
     observer = thread.observer or process.observer
     if observer and (thread.observer or op in table.PRODUCTS or not plan.runs_as_called):
