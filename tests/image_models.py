@@ -70,9 +70,9 @@ MODELS = {
 }
 
 
-def prepared(name, flags, images=6, dtype="float32"):
+def prepared(name, flags, images=6, channels=5, dtype="float32"):
     mx.random.seed(0)
-    net, x = MODELS[name](), nd.random.normal(shape=(images, 5, 14, 12))
+    net, x = MODELS[name](), nd.random.normal(shape=(images, channels, 14, 12))
     net.initialize(mx.init.Xavier(magnitude=6))
     with autograd.train_mode():  # inference would reorder the weights
         net(x)

@@ -1,1 +1,1 @@
-"""Which operators run in which precision, and putting the casts in."""
+"""What the user asks for: scopes, exclusions and cast models; and the front ends that follow it."""

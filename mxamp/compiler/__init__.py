@@ -1,1 +1,1 @@
-"""The fusing compiler: operators decompose into primitives, which run as one native operator."""
+"""From a graph or a single call to a plan: each operator's precision, layout and kernel."""

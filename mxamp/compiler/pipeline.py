@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mxamp._mxnet import mx
+from mxamp.compiler.backends import Backends
 from mxamp.compiler.decisions import CastGraph
 from mxamp.compiler.options import Options, without_storage_casts
 from mxamp.compiler.passes import loss_scaling
@@ -19,6 +20,7 @@ from mxamp.compiler.passes.repairs import (
     with_dropout_between_layers,
     with_whole_control_flow_gradients,
 )
+from mxamp.compiler.rules.convolution import keeps_blocks
 from mxamp.compiler.rules.gpu import with_casts_apart_from_rectifiers
 from mxamp.graph.ir import Graph, Node
 from mxamp.graph.shapes import infer_shapes
@@ -32,12 +34,17 @@ def cast_graph(graph: Graph, options: Options) -> Graph:
 
 def plan_graph(graph: Graph, options: Options) -> CastGraph:
     graph = without_storage_casts(graph)
+    options = replace(options, backends=backends_for_graph(graph, options.backends))
     for run in (_repair, _roll_up_cells):
         graph = run(graph, options)
     cast = lowered(graph, options)
     for run in (_keep_gpu_roundings, _scale_losses, _join_regions, _separate_gradients):
         cast.graph = run(cast.graph, options)
     return cast
+
+
+def backends_for_graph(graph: Graph, backends: Backends) -> Backends:
+    return backends if keeps_blocks(graph) else backends.with_own_convolutions()
 
 
 def _repair(graph: Graph, options: Options) -> Graph:

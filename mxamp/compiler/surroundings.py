@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mxamp.compiler import table
 from mxamp.compiler.options import SCOPE_ATTR, Options
+from mxamp.compiler.programs.fragments import DECOMPOSITIONS
 from mxamp.graph.analyses import after, awaiting_shape, before, made_of, read_only_by, user_counts
 from mxamp.graph.ir import Graph, Node, integers
 
@@ -31,7 +32,7 @@ class Surroundings:
         self.feeding_images = before(
             graph,
             lambda x: x.op in table.ON_IMAGES,
-            lambda x: x.op == "LeakyReLU" or table.is_pointwise(x.op, x.attrs),
+            lambda x: x.op in DECOMPOSITIONS or table.is_pointwise(x.op, x.attrs),
         )
         self.feeding_layers = before(graph, lambda x: x.op not in table.FLATTENING, lambda _: False)
         kernels = (

@@ -1,1 +1,1 @@
-"""Translating a graph to ONNX. Only `onnx_file` needs the `onnx` and `onnxruntime` packages."""
+"""Translating a graph to ONNX. Only `onnx/` needs the `onnx` and `onnxruntime` packages."""

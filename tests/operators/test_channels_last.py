@@ -5,6 +5,11 @@ The operators need no special instructions to give those numbers.
 
 import mxamp
 from mxamp._mxnet.runtime import onednn_bfloat16
+from mxamp.compiler import backends
+from mxamp.compiler.options import Options
+from mxamp.compiler.pipeline import plan_graph
+from mxamp.compiler.policy import Policy
+from mxamp.graph.ir import Graph
 
 import mxnet as mx
 import numpy as np
@@ -126,3 +131,38 @@ def test_without_own_operators_fastest_leaves_convolutions_in_float32(monkeypatc
     with mxamp.autocast("fastest"):
         (layer,) = mxamp.explain(net, nd.ones((8, 64, 16, 16)))["layers"]
     assert layer["dtype"] == "float32" and "AMX" in layer["reason"]
+
+
+@pytest.fixture
+def without_amx(monkeypatch):
+    support = backends.onednn_bfloat16()._replace(has_amx=False)
+    monkeypatch.setattr(backends, "onednn_bfloat16", lambda: support)
+
+
+@pytest.mark.parametrize("name", ["relu6", "by-channel", "padded", "resized", "shuffled"])
+def test_without_amx_they_serve_graphs_that_would_break_mxnets_blocks(name, without_amx):
+    expected, gradients = trained(name, {}, "write", images=24, channels=3)
+    mxamp.init("fastest")
+    with operators_run() as ran:
+        found = trained(name, {}, "write", images=24, channels=3)
+    assert ran["_mxamp_convolution"] and not ran["Convolution"]
+    assert 1e-4 < relative_error(found[0], expected) < 2e-2
+    assert relative_error(found[1], gradients) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "is_own"),
+    [("resnet18_v1", False), ("vgg11", False), ("squeezenet1.1", False), ("mobilenet0.5", True)],
+)
+def test_without_amx_plain_networks_keep_mxnets_kernels(name, is_own, without_amx):
+    symbol = gluon.model_zoo.vision.get_model(name).features(mx.sym.var("data", dtype="float32"))
+    arguments, _, states = symbol.infer_shape(data=(2, 3, 224, 224))
+    names = symbol.list_arguments() + symbol.list_auxiliary_states()
+    options = Options(
+        Policy("fastest"),
+        backends.backends_for(mx.cpu()),
+        shapes=dict(zip(names, arguments + states)),
+        parameters=names[1:],
+    )
+    planned = plan_graph(Graph.from_symbol(symbol), options).graph
+    assert any(node.op == "Convolution" for node in planned.nodes) != is_own

@@ -45,7 +45,7 @@ from mxamp.compiler.options import (
     stored_entry,
 )
 from mxamp.compiler.passes import loss_scaling
-from mxamp.compiler.pipeline import plan_graph
+from mxamp.compiler.pipeline import backends_for_graph, plan_graph
 from mxamp.compiler.plans import Plan, Plans
 from mxamp.compiler.policy import Policy
 from mxamp.graph.ir import Graph
@@ -236,9 +236,10 @@ class _Variants:
         form = Form.TRACED if isinstance(block, TracedBlock) else Form.HYBRIDIZED
         heavy: frozenset[str] = frozenset()
         is_real = setting.backends and setting.backends.has_real_bfloat16
-        copies_weights = is_real and setting.backends and not setting.backends.has_own_convolutions
-        if form is Form.TRACED and setting.training and copies_weights:
-            heavy = over_budget(Graph.from_symbol(self._symbol), shapes)
+        if form is Form.TRACED and setting.training and is_real and setting.backends:
+            graph, dtype = Graph.from_symbol(self._symbol), (setting.policy or Policy()).dtype
+            if not backends_for_graph(graph, setting.backends).has_own_convolutions(dtype):
+                heavy = over_budget(graph, shapes)
 
         def make() -> tuple[CastGraph, _Variant]:
             cast = self._plan(setting._replace(excluded=(*setting.excluded, heavy)), arrays)

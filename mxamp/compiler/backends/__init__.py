@@ -40,10 +40,18 @@ class Backends(NamedTuple):
     def has_real_bfloat16(self) -> bool:
         return isinstance(self.bfloat16, Cpu)
 
-    @property
-    def has_own_convolutions(self) -> bool:
-        cpu = self.bfloat16
-        return cpu is not None and cpu.has_amx and not cpu.kernels.operators.missing_products
+    def has_own_convolutions(self, dtype: str) -> bool:
+        cpu = self.of(dtype if dtype == FASTEST else "bfloat16")
+        return cpu.convolves_in_bfloat16 and not cpu.kernels.operators.missing_products
+
+    def with_own_convolutions(self) -> Backends:
+        """For a graph on which "fastest" would lose with MXNet's bfloat16 convolutions."""
+        cpu = self.fastest
+        if not (isinstance(cpu, Cpu) and cpu.has_bfloat16) or "channels-last" in cpu.passes_off:
+            return self
+        return (
+            self if cpu.fuses else self._replace(fastest=replace(cpu, convolves_in_bfloat16=True))
+        )
 
     def portable(self) -> Backends:
         bfloat16, fastest = (each and each.portable() for each in self[1:])
@@ -80,8 +88,9 @@ def cpu_backends(
     off: frozenset[str] = frozenset(),
 ) -> Backends:
     own_images = "channels-last" not in off
+    has_amx = has_amx and real_bfloat16 and own_images
     cpu = Cpu(
-        kernels, real_bfloat16, has_amx=has_amx and real_bfloat16 and own_images, passes_off=off
+        kernels, real_bfloat16, has_amx=has_amx, convolves_in_bfloat16=has_amx, passes_off=off
     )
     bfloat16 = cpu if real_bfloat16 else Emulation(Cpu(), kernels)
     fastest = replace(cpu, rounds=False, convolves_in_float32=own_images and not real_bfloat16)

@@ -17,6 +17,7 @@ class Cpu(Backend):
     rounds: bool = True
     fuses: bool = False
     has_amx: bool = False
+    convolves_in_bfloat16: bool = False
     convolves_in_float32: bool = False
     passes_off: frozenset[str] = frozenset()
     platform = Platform.CPU

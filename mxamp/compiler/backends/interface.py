@@ -28,6 +28,7 @@ class Backend(ABC):
     has_cudnn = False
     has_bfloat16 = False
     has_amx = False  # only oneDNN 3 can use it; MXNet's bfloat16 products are then the slowest
+    convolves_in_bfloat16 = False  # by mxamp's kernels, on images that have their channels last
     convolves_in_float32 = False  # by mxamp's kernels, where no layer can be in bfloat16
     rounds = True  # False leaves a layer in float32 wherever low precision would not be faster
     passes_off: frozenset[str] = frozenset()

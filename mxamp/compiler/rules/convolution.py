@@ -1,4 +1,4 @@
-"""Convolution on a CPU: by mxamp's kernels in float32 and with AMX, and else by MXNet's.
+"""Convolution on a CPU, by mxamp's kernels or by MXNet's.
 
 Much of the gain comes from values that stay in the kernels' dtype and layout from one layer to the
 next. For MXNet's that is blocks of 16 channels, and for mxamp's it is channels last.
@@ -30,7 +30,8 @@ from mxamp.compiler.rules.site import (
     WIDE,
     Site,
 )
-from mxamp.graph.ir import Node, integers
+from mxamp.graph.analyses import after, before
+from mxamp.graph.ir import Graph, Node, integers
 from mxamp.graph.patterns import Found, op
 
 BLOCK = 16  # channels
@@ -38,9 +39,30 @@ _FLOAT32_BLOCK = 8
 # A layer that is called by itself casts its input and output, which so many multiplications for
 # each of their values pay for.
 _MIN_WORK_FOR_EACH_CAST = 256
+_ON_BLOCKS = table.names("BatchNorm Activation LeakyReLU elemwise_add Pooling Concat")
 RECTIFIERS = ("Activation", "relu", "_npx_relu", "clip")
 # Added by a pattern, for the rectifier that it has absorbed. MXNet passes over keys of this form.
 CLIPPING = "__clipping__"
+
+
+def keeps_blocks(graph: Graph) -> bool:
+    """Whether MXNet's bfloat16 kernels can do all from the first convolution to the last.
+
+    Without AMX they are then the faster ones. Any other layer would break their layout.
+    """
+
+    def is_convolution(node: Node) -> bool:
+        return node.op in ("Convolution", "Deconvolution")
+
+    def fits(node: Node) -> bool:
+        if node.op == "Convolution":
+            is_dense = int(node.attrs.get("num_group", 1)) == 1
+            is_planar = len(integers(node.attrs["kernel"])) == 2
+            return is_dense and is_planar and int(node.attrs["num_filter"]) % BLOCK == 0
+        return node.op in _ON_BLOCKS and node.attrs.get("act_type", "relu") in ("relu", "leaky")
+
+    between = after(graph, is_convolution, lambda _: True)
+    return all(map(fits, between & before(graph, is_convolution, lambda _: True)))
 
 
 @rule("Convolution")
@@ -97,8 +119,8 @@ def _convolution(site: Site) -> Lowering | None:
     work = _work(site)
     if not site.is_channels_first:
         return site.faster_in_float32(work, "its channels do not come first", "use layout NCHW")
-    if site.backend.has_amx and site.can_be_native(multiplies=True):
-        return _with_amx(site, work)
+    if site.backend.convolves_in_bfloat16 and site.can_be_native(multiplies=True):
+        return _own_in_bfloat16(site, work)
     if site.backend.has_amx and not site.backend.rounds:
         return site.run_in(WIDE, SLOWER_WITH_AMX)
     # oneDNN 2.4 gives wrong weight gradients, and no error, for many 3-D shapes and wherever the
@@ -128,7 +150,7 @@ def _convolution(site: Site) -> Lowering | None:
     return site.faster_in_float32(work, reason, f"use channels in multiples of {BLOCK}")
 
 
-def _with_amx(site: Site, work: int) -> Lowering:
+def _own_in_bfloat16(site: Site, work: int) -> Lowering:
     if not (site.backend.rounds or site.operands[0].is_channels_last):
         if work < NEGLIGIBLE_WORK:
             return site.run_in(WIDE, TOO_SMALL, LARGER_BATCH)
@@ -153,7 +175,7 @@ def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
     settings = {"num_group": int(site.attrs.get("num_group", 1)), **window, **settings}
     if not site.backend.has_bfloat16:
         return on_own_convolution(site, name, FLOAT32, call.feeds_layers, **settings)
-    gives_last = call.feeds_images and site.backend.has_amx
+    gives_last = call.feeds_images and site.backend.convolves_in_bfloat16
     return on_own_convolution(site, name, BFLOAT16, gives_last, **settings)
 
 

@@ -157,11 +157,11 @@ class _OwnInFloat32:
 def _last_step_without_lengths(site: Site, lowering: Lowering) -> Lowering | None:
     """Its backward pass takes the lengths from scratch memory that others write meanwhile."""
     if site.call.training and not site.flag("use_sequence_length"):
-        return lowering._replace(substitute=_last_step)
+        return lowering._replace(substitute=last_step)
     return None
 
 
-def _last_step(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+def last_step(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     axis = int(attrs.get("axis", 0))
     return apply(
         "squeeze", apply("slice_axis", inputs[0], axis=axis, begin=-1, end=None), axis=axis

@@ -20,13 +20,13 @@ from mxamp.compiler.rules.site import Site
 def _gradients(site: Site, lowering: Lowering) -> Lowering | None:
     is_learnt = site.call.training and all(x.may_need_gradient for x in site.operands)
     if site.attrs.get("act_type") == "selu" and is_learnt:
-        return lowering._replace(substitute=_as_scaled_elu)
+        return lowering._replace(substitute=as_scaled_elu)
     if _is_prelu_in_graph(site) and is_learnt:
         return lowering._replace(substitute=_as_residual)
     return None
 
 
-def _as_scaled_elu(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+def as_scaled_elu(apply: Apply, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     elu = apply("LeakyReLU", *inputs, act_type="elu", slope=SELU_ALPHA)
     return apply("_mul_scalar", elu, scalar=SELU_SCALE)
 

@@ -79,7 +79,8 @@ def make_plan(
             kept=kept,
         )
         # mxamp's own convolution takes in its rectifier, whose ceiling it has to see.
-        folded = folded if backends.has_own_convolutions else with_clips_as_relu(folded, names)
+        if not backends.has_own_convolutions(policy.dtype):
+            folded = with_clips_as_relu(folded, names)
         cast = plan_graph(folded, options)
         folded = with_clips_restored(cast.graph)
         reference, tolerance = folded, 0.05  # fused layers round less often

@@ -16,7 +16,8 @@ from mxamp._mxnet.operators import attribute_defaults, call
 from mxamp._util.messages import mxnet_cause
 from mxamp.casting.control import autocast
 from mxamp.checkpoint.deployment import stops_gradient
-from mxamp.compiler.decompositions.activations import SELU_ALPHA, SELU_SCALE
+from mxamp.compiler.rules.faults import last_step
+from mxamp.compiler.rules.leaky_relu import as_scaled_elu
 from mxamp.compiler.rules.recurrent import one_layer_at_a_time
 from mxamp.errors import AmpError
 from mxamp.export.axes import Axes
@@ -132,13 +133,11 @@ def _run(node: Node, inputs: Sequence[NDArray], attrs: Mapping[str, Any]) -> lis
     if op in FLOAT32_ONLY:
         inputs = [call("Cast", each, dtype=FLOAT32) for each in inputs]
     if op == "SequenceLast" and len(inputs) == 1:  # its gradient would read lengths that nobody set
-        axis = int(attrs.get("axis", 0))
-        return [call("sum", call("slice_axis", *inputs, axis=axis, begin=-1, end=None), axis=axis)]
+        return [last_step(call, inputs, attrs)]
     if op == "amp_multicast":  # it has no float64 kernel, and here all floats are alike
         return list(inputs)
     if attrs.get("act_type") == "selu":  # MXNet's gradient of it is wrong below zero
-        elu = call(op, *inputs, act_type="elu", slope=SELU_ALPHA)
-        return [call("_mul_scalar", elu, scalar=SELU_SCALE)]
+        return [as_scaled_elu(call, inputs, attrs)]
     if op == "RNN":  # in float64, its gradients are wrong if it has several layers
         return one_layer_at_a_time(call, inputs, {**attrs, "state_outputs": True})
     results: Any = call(op, *inputs, **attrs)
