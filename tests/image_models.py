@@ -70,7 +70,7 @@ MODELS = {
 }
 
 
-def prepared(name, flags, images=6, channels=5, dtype="float32"):
+def prepared(name, flags, images=6, dtype="float32", channels=5):
     mx.random.seed(0)
     net, x = MODELS[name](), nd.random.normal(shape=(images, channels, 14, 12))
     net.initialize(mx.init.Xavier(magnitude=6))

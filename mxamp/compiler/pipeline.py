@@ -14,7 +14,7 @@ from mxamp.compiler.passes.cells import with_cells_rolled_up
 from mxamp.compiler.passes.fusion import fused
 from mxamp.compiler.passes.gradient_sums import with_private_inputs
 from mxamp.compiler.passes.lower import CastPass
-from mxamp.compiler.passes.regions import with_regions
+from mxamp.compiler.passes.regions import has_regions, with_regions
 from mxamp.compiler.passes.repairs import (
     with_copies_inside_control_flow,
     with_dropout_between_layers,
@@ -38,7 +38,7 @@ def plan_graph(graph: Graph, options: Options) -> CastGraph:
     for run in (_repair, _roll_up_cells):
         graph = run(graph, options)
     cast = lowered(graph, options)
-    for run in (_keep_gpu_roundings, _scale_losses, _join_regions, _separate_gradients):
+    for run in (_keep_gpu_roundings, _scale_losses, with_regions, _separate_gradients):
         cast.graph = run(cast.graph, options)
     return cast
 
@@ -79,7 +79,7 @@ def _lower(graph: Graph, options: Options, casting: type[CastPass]) -> CastGraph
     cast = casting(graph, options).result()
     if cast.parts:
         cast.graph, compiled = fused(
-            cast.graph, cast.parts, options.runs("fusion"), _has_regions(options)
+            cast.graph, cast.parts, options.runs("fusion"), has_regions(options)
         )
         cast.leave_to_mxnet(cast.parts.keys() - compiled)
     if options.runs("attention"):
@@ -112,16 +112,6 @@ def _scale_losses(graph: Graph, options: Options) -> Graph:
     is_fit = has_programs and options.runs("programs") and not (options.sparse or options.groups)
     layers = options.scaled_layers(graph)
     return loss_scaling.scale_gradients(graph, layers, options.shapes if is_fit else {})
-
-
-def _has_regions(options: Options) -> bool:
-    return options.training and options.runs("regions") and not options.groups
-
-
-def _join_regions(graph: Graph, options: Options) -> Graph:
-    if not (options.training and options.shapes):
-        return graph
-    return with_regions(graph, joins=_has_regions(options))
 
 
 def _separate_gradients(graph: Graph, options: Options) -> Graph:

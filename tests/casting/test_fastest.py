@@ -5,7 +5,7 @@ from mxamp.casting.frontends import blocks
 from mxamp.compiler import backends, pipeline
 from mxamp.compiler.backends import Backends, cpu_backends
 from mxamp.compiler.backends.gpu import Gpu
-from mxamp.compiler.passes import lower as graph_pass
+from mxamp.compiler.options import Options
 from mxamp.compiler.policy import Policy
 from mxamp.graph.ir import Graph
 
@@ -52,7 +52,7 @@ def test_a_small_model_is_left_alone_and_not_rounded(hybrid, bfloat16_mode):
     x = [nd.random.normal(shape=(16, 16, 8))]
     net(*x)
     expected = passes(net, x, False)
-    for _ in range(2):  # the second time takes the short cut
+    for _ in range(2):  # the second time finds its plans in the cache
         with operators_run() as ran:
             found = passes(net, x, True)
         assert not [op for op in ran if "mxamp" in op or "ast" in op]
@@ -74,7 +74,7 @@ def test_the_choice_goes_by_the_shapes_and_not_by_what_ran_before(hybrid, monkey
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
-def test_freezing_a_weight_is_seen_after_the_short_cut_was_taken(hybrid):
+def test_freezing_a_weight_is_seen_after_a_plan_was_cached(hybrid):
     net, x = nn.Dense(3, in_units=2), [nd.ones((4, 2))]
     net.initialize()
     net.hybridize(hybrid)
@@ -105,7 +105,7 @@ def test_on_a_gpu_it_is_float16():
     symbol = mx.sym.softmax(mx.sym.FullyConnected(mx.sym.var("x"), num_hidden=4))
     known = {"backends": Backends(Gpu(), None), "parameters": symbol.list_arguments()[1:]}
     graphs = [
-        pipeline.cast_graph(Graph.from_symbol(symbol), graph_pass.Options(Policy(x), **known))
+        pipeline.cast_graph(Graph.from_symbol(symbol), Options(Policy(x), **known))
         for x in ("fastest", "float16")
     ]
     assert graphs[0].to_json() == graphs[1].to_json()

@@ -201,3 +201,78 @@ def test_its_memory_goes_back_to_the_system(ending, monkeypatch):
         del block
         gc.collect()
     assert before - resident_megabytes() > 60  # one value takes 64
+
+
+def normalizing_block():
+    first, second = convolution(), convolution()
+    block = Formula(lambda F, x: second(F.Dropout(F.sin(first(F.tanh(x) * 2)), 0)))
+    block.register_child(first), block.register_child(second)
+    block.initialize(mx.init.Xavier())
+    return block
+
+
+def weight_gradients(block):
+    return [values_of(param.grad()) for param in block.collect_params().values()]
+
+
+def test_a_batch_may_be_overwritten_before_the_backward_pass(monkeypatch):
+    """Stock MXNet's backward pass reads only what was computed from it."""
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    block, gradients = normalizing_block(), []
+    block.hybridize()
+    for enabled in (False, True):
+        x = nd.array(normal(*SHAPE))
+        with mxamp.autocast("fastest", enabled), autograd.record():
+            y = block(x)
+        x[:] = 0
+        y.backward()
+        gradients.append(weight_gradients(block))
+    assert_close(*gradients, 1e-4)
+
+
+@pytest.mark.parametrize("is_train", [True, False])
+def test_a_module_computes_again_what_it_has_not_kept(is_train, monkeypatch):
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    block, x, head = normalizing_block(), nd.array(normal(*SHAPE)), nd.array(normal(*SHAPE, seed=1))
+    with autograd.record():
+        block(x).backward(head)
+    params = block.collect_params()
+    module = mx.mod.Module(block(mx.sym.var("data")), label_names=None)
+    with mxamp.autocast("fastest"), operators_run() as ran:
+        module.bind([("data", SHAPE)])
+        module.set_params({name: param.data() for name, param in params.items()}, {})
+        module.forward(mx.io.DataBatch([x]), is_train)
+        for _ in range(2):
+            module.backward([head])
+            found = module._exec_group.execs[0].grad_dict
+            assert_close([values_of(found[name]) for name in params], weight_gradients(block), 1e-4)
+    assert ran["_mxamp_convolution"] == 2
+
+
+def test_buckets_share_their_memory(monkeypatch):
+    def bucket(_):
+        x = mx.sym.broadcast_mul(mx.sym.var("data"), mx.sym.var("gain", shape=(1, 1)))
+        y = mx.sym.FullyConnected(x, num_hidden=4096, name="wide")
+        return mx.sym.MakeLoss(mx.sym.sin(y).sum()), ["data"], None
+
+    def step(rows, is_train):
+        data = [nd.ones((rows, 8))]
+        module.forward(mx.io.DataBatch(data, None, 0, None, rows, [("data", (rows, 8))]), is_train)
+        if is_train:
+            module.backward()
+        nd.waitall()
+
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    mxamp.init("fastest")
+    module = mx.mod.BucketingModule(bucket, 2048)
+    module.bind([("data", (2048, 8))])
+    module.init_params(
+        mx.init.Mixed([".*"], [mx.init.Constant(0.1)]),
+        {"gain": nd.ones((1, 1))},
+        allow_missing=True,
+    )
+    step(2048, True), step(2048, True)
+    before = resident_megabytes()
+    for rows in range(2040, 2048):
+        step(rows, rows % 2)
+    assert resident_megabytes() - before < 64  # each would keep 32

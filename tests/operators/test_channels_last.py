@@ -145,7 +145,7 @@ def test_without_amx_they_serve_graphs_that_would_break_mxnets_blocks(name, with
     mxamp.init("fastest")
     with operators_run() as ran:
         found = trained(name, {}, "write", images=24, channels=3)
-    assert ran["_mxamp_convolution"] and not ran["Convolution"]
+    assert ran["_mxamp_convolution"] and not ran["_backward_Convolution"]
     assert 1e-4 < relative_error(found[0], expected) < 2e-2
     assert relative_error(found[1], gradients) < 0.1
 

@@ -14,6 +14,7 @@ from mxamp.compiler.programs.gradients import differentiated
 from mxamp.compiler.programs.joining import CannotJoin, Member, Source, joined
 from mxamp.compiler.programs.schedule import program_text
 from mxamp.graph.ir import GROUP_ATTR, Entry, Graph, Node
+from mxamp.graph.merging import Merged, Use, merged, uses_of_entries
 from mxamp.kernels.operators import NATIVE_PREFIX, is_operator
 
 FUSED = f"{NATIVE_PREFIX}fused"
@@ -44,25 +45,13 @@ def fused(
 
     If it `fills_regions`, a group after a native operator is taken even if it is no faster.
     """
-    users: dict[Entry, list[tuple[Node | None, int]]] = defaultdict(list)
-    for node, entries in (*((node, node.inputs) for node in graph.nodes), (None, graph.heads)):
-        for place, entry in enumerate(entries):
-            users[entry].append((node, place))
-    copies = {x: Node(x.op, x.name, {**x.attrs}, [], x.subgraphs) for x in graph.nodes}
-    reads = {use: Entry(copies[x.node], x.output) for x, uses in users.items() for use in uses}
-    operators: list[_Operator] = []
+    users = uses_of_entries(graph)
+    operators: list[Merged] = []
     for group in _groups(graph, parts) if joins else ([x] for x in graph.nodes if x in parts):
         follows_native = any(is_operator(x.node.op) for node in group for x in node.inputs)
         if sum(parts[x].gain for x in group) >= WORTHWHILE or (fills_regions and follows_native):
             operators += _operators(group, parts, users)
-    for operator in operators:
-        reads.update(operator.users)
-    for node, copy in copies.items():
-        copy.inputs = [reads[node, place] for place in range(len(node.inputs))]
-    for operator in operators:
-        operator.node.inputs = [reads[use] for use in operator.operands]
-    heads = [reads[None, place] for place in range(len(graph.heads))]
-    return Fusion(Graph(heads, graph.attrs), {x for each in operators for x in each.members})
+    return Fusion(merged(graph, operators), {x for each in operators for x in each.members})
 
 
 def attributes_alone(part: Part) -> Mapping[str, str]:
@@ -133,19 +122,9 @@ def _joinable_sources(node: Node, parts: Mapping[Node, Part]) -> list[Node]:
     return [x for x, _ in node.inputs if x in parts and x.attrs.get(GROUP_ATTR) == device]
 
 
-_Use = tuple["Node | None", int]  # an input of a node, or with None a head of the graph
-
-
-class _Operator(NamedTuple):
-    node: Node  # without its inputs
-    members: Sequence[Node]
-    operands: Sequence[_Use]  # for each input, one use of it by a member
-    users: dict[_Use, Entry]  # with what each reads
-
-
 def _operators(
-    group: Sequence[Node], parts: Mapping[Node, Part], users: Mapping[Entry, Sequence[_Use]]
-) -> list[_Operator]:
+    group: Sequence[Node], parts: Mapping[Node, Part], users: Mapping[Entry, Sequence[Use]]
+) -> list[Merged]:
     with suppress(CannotJoin):
         return [_operator(group, parts, users, shares_operands=True)]
     return [_operator([node], parts, users, shares_operands=False) for node in group]
@@ -154,9 +133,9 @@ def _operators(
 def _operator(
     group: Sequence[Node],
     parts: Mapping[Node, Part],
-    users: Mapping[Entry, Sequence[_Use]],
+    users: Mapping[Entry, Sequence[Use]],
     shares_operands: bool,
-) -> _Operator:
+) -> Merged:
     places = {node: place for place, node in enumerate(group)}
     operands: dict[object, tuple[Source, tuple[Node, int]]] = {}
 
@@ -173,7 +152,7 @@ def _operator(
         for x in group
     )
     results: list[tuple[Source, str]] = []
-    outputs: dict[_Use, int] = {}
+    outputs: dict[Use, int] = {}
     for node in group:
         for number in range(len(parts[node].fragment.results)):
             uses = [use for use in users.get(Entry(node, number), ()) if use[0] not in places]
@@ -195,10 +174,10 @@ def _operator(
         else Entry(operator, i)
         for i, is_cut_off in enumerate(are_cut_off)
     ]
-    return _Operator(operator, group, reads, {use: entries[i] for use, i in outputs.items()})
+    return Merged(operator, group, reads, {use: entries[i] for use, i in outputs.items()})
 
 
-def _rounds_anyway(use: _Use) -> bool:
+def _rounds_anyway(use: Use) -> bool:
     node, place = use
     if node is None or node.attrs.get("product_type") != "bfloat16":
         return False

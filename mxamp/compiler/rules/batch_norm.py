@@ -76,11 +76,15 @@ class _OwnBatchNorm(Native):
             operands = row, scale, inputs[self.fenced], inputs[_MEAN], inputs[_VARIANCE]
             more.append(apply("BatchNorm", *operands, use_global_stats=True, fix_gamma=False))
         if self.asks_mode:
-            # Ones come out as zeros in train mode alone.
-            zeros = [apply("_zeros", shape=(1,), dtype=FLOAT32) for _ in range(4)]
-            more.append(apply("BatchNorm", apply("_ones", shape=(1, 1), dtype=FLOAT32), *zeros))
+            more.append(zero_in_train_mode(apply))
         whole = Native(self.name, self.settings, tuple(range(len(inputs) + len(more))))
         return whole(apply, [*inputs, *more], attrs)
+
+
+def zero_in_train_mode(apply: Apply) -> Any:
+    """A value from which an extension's operator can learn the mode."""
+    zeros = [apply("_zeros", shape=(1,), dtype=FLOAT32) for _ in range(4)]
+    return apply("BatchNorm", apply("_ones", shape=(1, 1), dtype=FLOAT32), *zeros)
 
 
 @rule("BatchNorm")

@@ -175,7 +175,7 @@ def own_convolution(site: Site, name: str, **settings: object) -> Lowering:
     settings = {"num_group": int(site.attrs.get("num_group", 1)), **window, **settings}
     if not site.backend.has_bfloat16:
         return on_own_convolution(site, name, FLOAT32, call.feeds_layers, **settings)
-    gives_last = call.feeds_images and site.backend.convolves_in_bfloat16
+    gives_last = call.feeds_layers and site.backend.convolves_in_bfloat16
     return on_own_convolution(site, name, BFLOAT16, gives_last, **settings)
 
 

@@ -4,6 +4,10 @@
 // keeps only what its members read there, and not even that if a cheap member can make it again.
 // It also sums the gradients of its values, in float32. A result may be given several times, so
 // that MXNet, which would cut off each sum's digits, never adds two bfloat16 gradients.
+//
+// The script may overwrite the inputs in `batches` before the backward pass. If it `asks_mode`, a
+// last input of zero means train mode. It then keeps values only in that mode and for one backward
+// pass, since the buckets of a Module would otherwise each hold their own.
 #include "support/arena.h"
 #include "support/recipes.h"
 
@@ -12,7 +16,9 @@ struct Op : Operator {
       : recipe(parsed<Recipe>(attrs.text("members"))),
         members(recipe.members),
         results(attrs.integers("results")),
+        batches(attrs.integers("batches")),
         inputs(attrs.integer("num_args")),
+        asks_mode(attrs.integer("asks_mode")),
         slots(recipe.values) {
     for (int64_t i = 0; i < inputs; ++i) slots.at(i).root = i;
     for (const Member& member : members) {
@@ -60,7 +66,8 @@ struct Op : Operator {
     std::vector<Buffer> values(slots.size());
     kept.clear();
     borrow(in, out, values);
-    make_room_to_keep(values);
+    const bool keeps = !asks_mode || *Values(in.back()).floats() == 0;
+    if (keeps) make_room_to_keep(values);
     for (size_t m = 0; m < members.size(); ++m) {
       if (ops[m]->is_view()) continue;
       for (int64_t value : members[m].out) {
@@ -70,7 +77,8 @@ struct Op : Operator {
       for (const Shape* used : {&members[m].in, &members[m].out}) {
         for (int64_t value : *used) {
           const Slot& slot = slots[root_of(value)];
-          if (slot.last_use == m && !slot.is_kept) values[root_of(value)] = Buffer();
+          const bool is_kept = keeps ? slot.is_kept : slot.is_mxnets;
+          if (slot.last_use == m && !is_kept) values[root_of(value)] = Buffer();
         }
       }
     }
@@ -81,11 +89,12 @@ struct Op : Operator {
     kept = values;
   }
 
-  // It frees nothing that was kept, since MXNet does not tell whether another pass will follow.
+  // MXNet does not tell whether another pass will follow. That computes again what has been freed.
   void backward(const Tensors& in, const Tensors& out, const Gradients& grads) override {
     Arena arena;
     std::vector<Buffer> values = kept;
     require(!values.empty(), "there has been no forward pass");
+    if (asks_mode) kept.assign(kept.size(), Buffer());
     borrow(in, out, values);
     std::vector<GradientSum> sums(slots.size());
     for (size_t i = 0; i < out.size(); ++i) {
@@ -160,9 +169,11 @@ struct Op : Operator {
       }
       for (int64_t value : read_in_backward_pass(m)) is_read[root_of(value)] = true;
     }
-    for (int64_t i = 0; i < inputs; ++i) slots[i].is_kept = true;
-    for (int64_t value : results) slots[root_of(value)].is_kept = true;
+    for (int64_t i = 0; i < inputs; ++i) slots[i].is_mxnets = true;
+    for (int64_t value : results) slots[root_of(value)].is_mxnets = true;
+    for (Slot& slot : slots) slot.is_kept = slot.is_mxnets;
     std::vector<int> repeats(slots.size());  // in the longest chain that makes each again
+    for (int64_t i : batches) repeats.at(i) = is_read[i] ? 0 : kTooMany;
     for (size_t m = 0; m < members.size(); ++m) {
       int chain = ops[m]->is_cheap() ? 1 : kTooMany;
       for (int64_t value : members[m].in) chain = std::max(chain, 1 + repeats[root_of(value)]);
@@ -245,7 +256,7 @@ struct Op : Operator {
     size_t maker = 0, last_use = 0;
     Shape shape;
     int dtype = kFloat32, readers = 0;
-    bool is_kept = false;
+    bool is_mxnets = false, is_kept = false;
   };
 
   // A long chain of repeats would have all its values in memory at once.
@@ -254,8 +265,9 @@ struct Op : Operator {
   static const size_t kSmallestSlab = 1 << 20;  // bytes
   const Recipe& recipe;
   const std::vector<Member>& members;
-  const Shape results;
+  const Shape results, batches;
   const int64_t inputs;
+  const bool asks_mode;
   std::vector<Slot> slots;
   std::vector<std::unique_ptr<Operator>> ops;
   std::vector<Buffer> kept;
