@@ -11,8 +11,9 @@ from mxamp.compiler.options import Options, without_storage_casts
 from mxamp.compiler.passes import loss_scaling
 from mxamp.compiler.passes.attention import with_attention_joined
 from mxamp.compiler.passes.cells import with_cells_rolled_up
+from mxamp.compiler.passes.equal_nodes import with_equal_nodes_merged
 from mxamp.compiler.passes.fusion import fused
-from mxamp.compiler.passes.gradient_sums import with_private_inputs
+from mxamp.compiler.passes.gradient_sums import with_private_inputs, with_short_sums
 from mxamp.compiler.passes.lower import CastPass
 from mxamp.compiler.passes.regions import has_regions, with_regions
 from mxamp.compiler.passes.repairs import (
@@ -35,7 +36,7 @@ def cast_graph(graph: Graph, options: Options) -> Graph:
 def plan_graph(graph: Graph, options: Options) -> CastGraph:
     graph = without_storage_casts(graph)
     options = replace(options, backends=backends_for_graph(graph, options.backends))
-    for run in (_repair, _roll_up_cells):
+    for run in (_repair, _roll_up_cells, _merge_equal_nodes):
         graph = run(graph, options)
     cast = lowered(graph, options)
     for run in (_keep_gpu_roundings, _scale_losses, with_regions, _separate_gradients):
@@ -64,6 +65,11 @@ def _roll_up_cells(graph: Graph, options: Options) -> Graph:
     is_plain = not options.sparse and "float64" not in options.dtypes.values()
     is_wanted = options.shapes and is_plain and options.runs("cells")
     return with_cells_rolled_up(graph, rolling_scope) if is_wanted else graph
+
+
+def _merge_equal_nodes(graph: Graph, options: Options) -> Graph:
+    is_wanted = options.shapes and options.backends.float16.runs_on_cpu and not options.marks_layers
+    return with_equal_nodes_merged(graph) if is_wanted else graph
 
 
 def lowered(graph: Graph, options: Options, casting: type[CastPass] = CastPass) -> CastGraph:
@@ -118,4 +124,6 @@ def _separate_gradients(graph: Graph, options: Options) -> Graph:
     if not options.training:
         return graph
     constant = {*options.constant, loss_scaling.SCALE_VARIABLE}
+    if options.shapes and options.backends.float16.runs_on_cpu and not options.marks_layers:
+        graph = with_short_sums(graph, {*options.parameters, *options.sparse}, constant)
     return with_private_inputs(graph, options.accumulating, constant)

@@ -34,6 +34,10 @@ class CallPlan:
         self.runs_as_called = (is_wide and not lowering.substitute) or (
             moves and table.is_exact(call.op, call.attrs)
         )
+        is_repaired = call.op in REPAIRED_ALONE and lowering.substitute is not None
+        needs_rule = is_repaired or call.op in table.PRODUCTS or call.op in policy.low
+        is_all_float16 = dtypes & {FLOAT32, *LOW} == {"float16"}
+        self.is_plain_float16_on_cpu = is_all_float16 and backend.runs_on_cpu and not needs_rule
         is_fastest_product = policy.dtype == FASTEST and call.op in table.PRODUCTS
         self.depends_on_weights = is_fastest_product and (
             lowering.is_low or lowering.reason == NO_LAYER

@@ -144,6 +144,9 @@ _AS_CALLED = names("""
 
 BATCH_NORMS = names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU")
 
+# These write to an input, make a gradient of their own, or run code that is not MXNet's.
+WITH_EFFECTS = BATCH_NORMS | LOSS_LAYERS | names("Custom _Native _NDArray")
+
 # The positions of inputs that choose among values, and may be integers.
 INDEX_INPUTS = {
     "pick": (1,),

@@ -104,3 +104,17 @@ def test_feed_forward_learns_what_it_learns_in_stock_mxnet(monkeypatch):
     with operators_run() as ran:
         assert relative_error(trained(), expected) < 1e-5
     assert "_mxamp_fused" in " ".join(ran)
+
+
+def test_reshaping_to_another_plan_keeps_the_arrays_and_the_checks():
+    mxamp.init("fastest", auto=True)
+    layer = sym.tanh(sym.FullyConnected(sym.var("data"), num_hidden=WIDTH, name="first")) * 2
+    large = layer.simple_bind(mx.cpu(), data=(ROWS, WIDTH))
+    small = large.reshape(data=(2, WIDTH))
+    assert small.mxamp_bound.plan.runnable is not large.mxamp_bound.plan.runnable
+    large.arg_dict["data"][:], large.arg_dict["first_weight"][:] = 1, 1 / WIDTH
+    assert np.allclose(values_of(small.forward()[0]), 2 * np.tanh(1))
+    with pytest.raises(mx.MXNetError, match="allow_up_sizing"):
+        small.reshape(data=(ROWS, WIDTH))
+    with pytest.raises(mx.MXNetError, match="partial_shaping"):
+        large.reshape(data=(2, WIDTH // 2))

@@ -163,3 +163,16 @@ def test_a_gradient_penalty_passes_through_dropout(without_bfloat16):
         return values_of(x.grad)
 
     np.testing.assert_allclose(penalty_gradient(True), penalty_gradient(False), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [4, 1024])
+def test_a_scripts_own_float16_arrays_stay_float16(rows):
+    x = nd.array(np.random.RandomState(0).randn(rows, 256), dtype="float16")
+
+    def results():
+        return [x.T, x + x, x.clip(0, 0.3), x.tile((2, 1)), x.tanh(), nd.concat(x, x), x.max(1)]
+
+    expected = results()
+    mxamp.init("fastest", auto=True)
+    for a, b in zip(results(), expected):
+        assert a.dtype == b.dtype and (a.asnumpy() == b.asnumpy()).all()

@@ -513,3 +513,24 @@ def test_a_sparse_array_that_is_still_being_computed_is_saved_whole(tmp_path):
         dense = nd.dot(dense, dense) / 300
     nd.save(f"{tmp_path}/sparse", [dense.tostype("row_sparse")])
     assert (nd.load(f"{tmp_path}/sparse")[0].asnumpy() > 0.9).all()
+
+
+@pytest.mark.parametrize("asked", [[1], [0, 1], [1, 2, 3]])
+def test_a_penalty_on_one_of_the_gradients_that_were_asked_for(asked):
+    judge, parameters = critic()
+    x = nd.array(normal(4, 5), dtype="float64")
+    x.attach_grad()
+
+    def penalty(creates_graph):
+        with autograd.record():
+            variables = [parameters[i].data() for i in asked]
+            found = autograd.grad(judge(x), variables, create_graph=creates_graph)
+            return found[asked.index(1)].square().sum()
+
+    penalty(True).backward()
+    weight, step = parameters[2], nd.array(normal(5, 5), dtype="float64") * 1e-6
+    found, sides = (weight.grad() * step).sum().asscalar(), []
+    for change in (step, -2 * step):
+        weight.set_data(weight.data() + change)
+        sides.append(penalty(False).asscalar())
+    assert found == pytest.approx((sides[0] - sides[1]) / 2, rel=1e-4)

@@ -109,7 +109,7 @@ def generate(seed, fewest_values=0):
         parts.append(_part(random, step, budget // (4 if step in _COSTLY else 1)))
         budget -= parts[-1].uses
     if random.random() < 0.5:
-        parts.insert(random.randint(1, len(parts)), _crowded_part(random, layout, shape))
+        parts.insert(random.randint(1, len(parts)), _crowded_part(random, shape))
     if random.random() < 0.3:
         parts.append(parts.pop(0))
     grad_req = random.choice(["write", "write", "add"])
@@ -117,14 +117,11 @@ def generate(seed, fewest_values=0):
     return Program(seed, layout, shape, tuple(parts), form, feed, grad_req, random.random() < 0.5)
 
 
-def _crowded_part(random, layout, shape):
+def _crowded_part(random, shape):
     """From eight users on MXNet sums gradients in place, which mxamp's operators cannot do."""
     uses = random.choice([8, 9, 20] if math.prod(shape) < 2**15 else [8])
     is_light = math.prod(shape) <= 2**16 and shape[-1] <= 256
     step = random.choice(["layer_norm", "residual_norm", "bias"] if is_light else ["bias"])
-    # In such a sum, stock graphs give a residual convolution wrong gradients.
-    if step == "residual_norm" and layout in (SIGNALS, IMAGES):
-        step = "layer_norm"
     return Part(step, random.choice(_SHARING), uses)
 
 

@@ -43,19 +43,12 @@ def faults_of(program, precision):
     return judge.faults(program, records, precision)
 
 
-def wrong_results(faults):
-    return {line.partition(" is off by")[0] for line in faults}
-
-
 def check(program, precision):
     mxamp.init("fastest", auto=True)
     if faults := faults_of(program, precision):
         if _NO_BFLOAT16_KERNEL.search(faults[0]) and not onednn_bfloat16().runs:
             pytest.skip("its plan has one of MXNet's bfloat16 kernels, which cannot run here")
         in_stock = faults_of(program, judge.FLOAT32)
-        # MXNet's own sums in place lose terms in some graphs, whose stock operators mxamp keeps.
-        if wrong_results(faults) <= wrong_results(in_stock) and "Traceback" not in faults[0]:
-            pytest.xfail("stock MXNet gets the same results wrong in this form")
         summary = f"{len(faults)} faults, and {len(in_stock)} in the same form without mxamp:"
         pytest.fail("\n".join([str(program), summary, *faults[:12]]), pytrace=False)
 
@@ -85,3 +78,17 @@ def test_a_batch_in_other_memory_that_has_a_gradient_is_cast(feed, grad_req, own
         Program(0, IMAGES, (6, 58, 14, 14), (Part("clip"),), "calls", feed, grad_req),
         judge.BFLOAT16,
     )
+
+
+@pytest.mark.parametrize(("form", "first"), [("Module", "gain"), ("static_alloc", "linear")])
+@pytest.mark.parametrize(
+    ("shape", "part"),
+    [
+        ((4, 16, 16, 16), Part("linear", "tied", 20)),
+        ((4, 3, 6, 6), Part("residual_norm", "branches", 4)),
+    ],
+)
+def test_mxnets_own_convolutions_among_eight_users_or_more(shape, part, form, first, monkeypatch):
+    """Stock MXNet gets these wrong."""
+    monkeypatch.setenv("MXAMP_BFLOAT16", "emulated")
+    check(Program(0, IMAGES, shape, (Part(first), part), form), judge.FLOAT32)

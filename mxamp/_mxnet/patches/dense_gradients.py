@@ -41,6 +41,12 @@ class _LayerGradient(NamedTuple):
     probes: dict[int, NDArray]  # by the operand's position
     arriving: NDArray
 
+    def within(self, names: Collection[str]) -> _LayerGradient:
+        """A loss may use the gradients of only some of the operands."""
+        return self._replace(
+            probes={i: x for i, x in self.probes.items() if recorded_name(x) in names}
+        )
+
 
 @dataclass
 class _Record:
@@ -91,7 +97,8 @@ def _run_pass(
         return differentiate(heads, given, (), keeps_graph)
     _refuse_unrepaired(heads)
     names = {name for each in backward.inputs for name in each}
-    for gradient in [x for name, x in _record.gradients.items() if name in names]:
+    reached = {key: y for key, x in _record.gradients.items() if (y := x.within(names)).probes}
+    for gradient in reached.values():
         found = differentiate(heads, given, list(gradient.probes.values()), True)
         heads.append(gradient.arriving)
         given.append(_missing_term(gradient, found))
@@ -99,7 +106,7 @@ def _run_pass(
     if backward.creates_graph:
         return _with_graph(differentiate, heads, given, wanted, names)[: len(variables)]
     found = differentiate(heads, given, wanted, keeps_graph)
-    for name in () if keeps_graph else names:
+    for name in () if keeps_graph else {*names, *reached}:
         _record.layers.pop(name, None)
         _record.gradients.pop(name, None)
     return found[: len(variables)]
@@ -180,7 +187,7 @@ def _refuse_unrepaired(heads: Sequence[NDArray]) -> None:
                         "MXNet's second derivative of a dense layer, as in a gradient penalty, "
                         "leaves out the layers after it. For mxamp to add them, call attach_grad() "
                         "on the network's input after mxamp.init, do not hybridize the layers, and "
-                        "exclude them from low precision."
+                        "exclude them from low precision. MXNet's recurrent cells have none."
                     )
 
 

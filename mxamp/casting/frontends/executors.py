@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -243,15 +244,24 @@ class _Planner:
         arguments, _, states = self.symbol.infer_shape(**given)
         return {**dict(zip(self._names, (arguments or []) + (states or []))), **given}
 
+    def check_reshape(self, old: Any, given: Shapes, is_partial: bool, may_grow: bool) -> None:
+        """As `Executor.reshape` checks, since an array that is replaced loses its values."""
+        arrays = {**old.arg_dict, **old.aux_dict}
+        for name, shape in self._all_shapes(given).items():
+            if name not in arrays or shape == arrays[name].shape:
+                continue
+            if not (is_partial or name in given):
+                raise mx.MXNetError(f"{name} would change its shape: pass partial_shaping=True.")
+            if not may_grow and math.prod(shape) > arrays[name].size:
+                raise mx.MXNetError(f"{name} would grow: pass allow_up_sizing=True.")
+
     def bound(self, new: _Bound, old: Any) -> Any:
-        """An executor on the arrays of `old`, but for those whose shapes change."""
+        """An executor on the arrays of `old`, but for those that grow."""
         symbol, wanted = new.plan.runnable, self._all_shapes(new.shapes)
 
         def fitted(arrays: Mapping[str, NDArray | None]) -> dict[str, NDArray]:
             return {
-                name: x
-                if x.shape == wanted.get(name, x.shape)
-                else mx.nd.zeros(wanted[name], x.context, x.dtype, stype=x.stype)
+                name: _fitted(x, wanted.get(name, x.shape))
                 for name, x in arrays.items()
                 if x is not None
             }
@@ -272,6 +282,15 @@ class _Planner:
         return executor
 
 
+def _fitted(array: NDArray, shape: Sequence[int]) -> NDArray:
+    if shape == array.shape:
+        return array
+    if is_sparse(array) or math.prod(shape) > array.size:
+        return mx.nd.zeros(shape, array.context, array.dtype, stype=array.stype)
+    with mx.autograd.pause():
+        return array.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
 class _PlannedExecutor(Mixin):
     """A plan holds only for some shapes and values, so the executor is bound anew for others."""
 
@@ -286,6 +305,7 @@ class _PlannedExecutor(Mixin):
         if bound.plan.runnable is self.mxamp_bound.plan.runnable:
             reshaped = super().reshape(partial_shaping, allow_up_sizing, **shapes)  # type: ignore[misc]
         else:
+            planner.check_reshape(self, shapes, partial_shaping, allow_up_sizing)
             reshaped = planner.bound(bound, self)
         return _planned(reshaped, planner, bound)
 

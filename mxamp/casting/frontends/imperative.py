@@ -121,6 +121,8 @@ def _run_under(
         is_tapped = thread.tap is not None
         plan = plan_call(backend, policy, op, invocation.attrs, circumstances(inputs), is_tapped)
         call_plans.add(key, plan)
+    if plan.is_plain_float16_on_cpu and (scope.current_policy() or policy).dtype == FASTEST:
+        return run(inputs, out)  # that setting makes no such array, so the script chose the dtype
     if plan.records_float16:
         process.has_recorded_float16 = True
     if op in table.BATCH_NORMS and any(x.dtype in LOW for x in plan.call.operands[3:]):

@@ -11,17 +11,19 @@ seen. It never merges nodes whose attributes differ, so a number of its own keep
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from itertools import count
 
 from mxamp.compiler import table
 from mxamp.graph.analyses import made_of, user_counts
-from mxamp.graph.ir import Entry, Graph, Node, integers
+from mxamp.graph.ir import GROUP_ATTR, Entry, Graph, Node, integers
+from mxamp.graph.merging import uses_of_entries
 from mxamp.graph.rewrite import rewritten
 from mxamp.kernels.operators import NATIVE_PREFIX
 
 APART_ATTR = "__mxamp_apart__"
+_MAX_TERMS = 7  # one below the default of MXNET_EXEC_INPLACE_GRAD_SUM_CAP
 
 
 def can_add(op: str) -> bool:
@@ -93,3 +95,24 @@ def _is_private(entry: Entry, users: Counter[Entry], accumulating: Collection[st
         return users[entry] == 1 and source.name not in accumulating
     # A Custom operator hands each of its attributes to Python, so it cannot take a number.
     return users[entry] == 1 and source.op not in table.HANDS_GRADIENT_ON and source.op != "Custom"
+
+
+def with_short_sums(graph: Graph, weights: Collection[str], constant: Collection[str]) -> Graph:
+    """`graph`, in which no activation has so many users that MXNet sums their gradients in place.
+
+    Such a sum is garbage if a term is in one of oneDNN's layouts, and it overwrites a term that a
+    residual sum has also handed to another operator. So the users read a tree of copies, which
+    share the activation's memory.
+    """
+    new = rewritten(graph, lambda *_: None)
+    left, numbers = made_of(new, weights) | made_of(new, constant), count()
+    for entry, uses in uses_of_entries(new).items():
+        readers = deque((node, place) for node, place in uses if node is not None)
+        while entry.node not in left and len(readers) + (entry in new.heads) > _MAX_TERMS:
+            attrs = {k: v for k, v in entry.node.attrs.items() if k == GROUP_ATTR}
+            attrs[APART_ATTR] = f"share{next(numbers)}"
+            copy = Node("_copy", f"{entry.node.name}_{attrs[APART_ATTR]}", attrs, [entry])
+            for node, place in [readers.popleft() for _ in range(_MAX_TERMS)]:
+                node.inputs[place] = Entry(copy)
+            readers.append((copy, 0))
+    return Graph(new.heads, new.attrs)
