@@ -30,7 +30,7 @@ _SLOW = table.names("""
     _npi_exp _npi_expm1 _npi_log _npi_log2 _npi_log10 _npi_log1p _npi_sin _npi_cos _npx_sigmoid
     _npi_tanh _npi_power_scalar sum mean max min norm _np_sum _npi_mean _np_max _np_min
     LayerNorm InstanceNorm GroupNorm L2Normalization softmax softmin log_softmax SoftmaxActivation
-    SoftmaxOutput softmax_cross_entropy moments nansum abs sign clip where smooth_l1 _npi_absolute
+    SoftmaxOutput softmax_cross_entropy moments nansum abs clip where smooth_l1 _npi_absolute
     _npi_where _power broadcast_power _rpower_scalar _npi_power _npi_rpower_scalar
     tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh _npi_tan _npi_arcsin _npi_arccos
     _npi_arctan _npi_sinh _npi_cosh _npi_arcsinh _npi_arccosh _npi_arctanh

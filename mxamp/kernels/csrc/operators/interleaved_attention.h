@@ -42,7 +42,9 @@ struct Op : Operator {
   using Part = interleaved_operator::Op::Part;
 
   struct Held : std::vector<Buffer> {
-    Tensor add(const Buffer& buffer) { return push_back(buffer), Tensor{buffer.data, buffer.dtype}; }
+    Tensor add(const Buffer& buffer) {
+      return push_back(buffer), Tensor{buffer.data, buffer.dtype};
+    }
   };
 
   template <class Visit>

@@ -49,9 +49,8 @@ struct Op : Operator {
   }
 
   bool completes(int input, int) const override {
-    return for_all_readers(input, [](const Operator& op, int place, int count) {
-      return op.completes(place, count);
-    });
+    return for_all_readers(
+        input, [](const Operator& op, int place, int count) { return op.completes(place, count); });
   }
 
   bool takes(int input, int dtype) const override {
@@ -246,8 +245,9 @@ struct Op : Operator {
     const std::shared_ptr<void> slab = bytes >= kSmallestSlab ? take_slab(bytes) : nullptr;
     for (const auto& each : offsets) {
       const int dtype = slots[each.first].dtype;
-      values[each.first] = slab ? Buffer({static_cast<char*>(slab.get()) + each.second, dtype}, slab)
-                                : Buffer(size_of(each.first), dtype);
+      values[each.first] = slab
+                               ? Buffer({static_cast<char*>(slab.get()) + each.second, dtype}, slab)
+                               : Buffer(size_of(each.first), dtype);
     }
   }
 

@@ -106,7 +106,12 @@ MXAMP_INLINE float arctangent(float x) {
   // Turning by 0, 45 or 90 degrees leaves a tangent below that of 22.5 degrees.
   const float a = fabsf(x);
   const bool is_steep = a > 2.41421356f, is_flat = a < 0.41421356f;
-  const float t = (is_flat ? a : is_steep ? -1.f : a - 1.f) / (is_flat ? 1.f : is_steep ? a : a + 1.f);
+  const float t = (is_flat    ? a
+                   : is_steep ? -1.f
+                              : a - 1.f) /
+                  (is_flat    ? 1.f
+                   : is_steep ? a
+                              : a + 1.f);
   const float s = t * t, far = 1.f / 13 + s * (-1.f / 15 + s * (1.f / 17 + s * (-1.f / 19)));
   const float near = 1.f / 5 + s * (-1.f / 7 + s * (1.f / 9 + s * (-1.f / 11 + s * far)));
   const float turn = is_flat ? 0.f : is_steep ? 1.57079633f : 0.78539816f;

@@ -76,7 +76,8 @@ class Buffer : public Values {
   Buffer() = default;
   explicit Buffer(Values borrowed, std::shared_ptr<void> owner = nullptr)
       : Values(borrowed), owner_(std::move(owner)) {}
-  // glibc does not reuse a block of posix_memalign for the next one of that size, so its heap grows.
+  // glibc does not reuse a block of posix_memalign for the next one of that size, so its heap
+  // grows.
   explicit Buffer(int64_t size, int dtype = kFloat32)
       : Values(nullptr, dtype), owner_(malloc(size * item_size(dtype) + 64), free) {
     if (!owner_) throw std::bad_alloc();
@@ -145,9 +146,7 @@ void copy(Values from, Values to, int64_t size) {
 
 void fill_zeros(Values to, int64_t size) { memset(to.data, 0, size * item_size(to.dtype)); }
 
-void add_to(float* sum, const float* terms, int64_t n) {
-  MXAMP_EACH(i, n) sum[i] += terms[i];
-}
+void add_to(float* sum, const float* terms, int64_t n) { MXAMP_EACH(i, n) sum[i] += terms[i]; }
 
 // `values` in `dtype`. It owns a copy only if they were in the other one.
 Buffer converted(Values values, int64_t size, int dtype) {
