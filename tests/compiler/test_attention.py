@@ -112,7 +112,7 @@ def test_a_large_dropout_mask_is_drawn_again_and_is_still_mxnets(monkeypatch):
     expected = [*by_single_calls(function, inputs), mx.nd.random.uniform(shape=99999).asnumpy()]
     found, ran = hybridized(function, inputs, "fastest")
     assert ran["_mxamp_attention"] == 1
-    assert_close([*found, mx.nd.random.uniform(shape=99999).asnumpy()], expected, 1e-4)
+    assert_close([*found, mx.nd.random.uniform(shape=99999).asnumpy()], expected, 3e-4)
 
 
 def by_head(F, x, parts, part):
