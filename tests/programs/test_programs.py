@@ -86,6 +86,7 @@ def test_a_batch_in_other_memory_that_has_a_gradient_is_cast(feed, grad_req, own
     [
         ((4, 16, 16, 16), Part("linear", "tied", 20)),
         ((4, 3, 6, 6), Part("residual_norm", "branches", 4)),
+        ((4, 3, 6, 6), Part("residual_norm", "equal_inputs", 4)),
     ],
 )
 def test_mxnets_own_convolutions_among_eight_users_or_more(shape, part, form, first, monkeypatch):
