@@ -35,7 +35,8 @@ class CallPlan:
             moves and table.is_exact(call.op, call.attrs)
         )
         is_repaired = call.op in REPAIRED_ALONE and lowering.substitute is not None
-        needs_rule = is_repaired or call.op in table.PRODUCTS or call.op in policy.low
+        # MXNet's float16 kernels lose digits in sums, so such operators are still widened.
+        needs_rule = is_repaired or call.op in policy.low or not table.is_plain(call.op, call.attrs)
         is_all_float16 = dtypes & {FLOAT32, *LOW} == {"float16"}
         self.is_plain_float16_on_cpu = is_all_float16 and backend.runs_on_cpu and not needs_rule
         is_fastest_product = policy.dtype == FASTEST and call.op in table.PRODUCTS

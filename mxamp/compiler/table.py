@@ -191,6 +191,13 @@ def is_pointwise(op: str, attrs: Mapping[str, Any]) -> bool:
     return op in _POINTWISE and not has_axes and attrs.get("act_type") != "prelu"
 
 
+def is_plain(op: str, attrs: Mapping[str, Any]) -> bool:
+    """Whether it only moves values, or does simple arithmetic on each."""
+    is_arithmetic = op.startswith(("elemwise_", "broadcast_")) or op.endswith("_scalar")
+    is_repetition = op in ("tile", "repeat")
+    return is_arithmetic or is_repetition or is_exact(op, attrs) or is_pointwise(op, attrs)
+
+
 def has_exact_bounds(attrs: Mapping[str, Any]) -> bool:
     """Whether both low dtypes hold the bounds of a `clip`: 1e-8 would become 0, and 0.9999 be 1."""
     bounds = (abs(float(attrs.get(key, 0))) for key in ("a_min", "a_max"))

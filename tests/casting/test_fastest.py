@@ -170,7 +170,7 @@ def test_a_scripts_own_float16_arrays_stay_float16(rows):
     x = nd.array(np.random.RandomState(0).randn(rows, 256), dtype="float16")
 
     def results():
-        return [x.T, x + x, x.clip(0, 0.3), x.tile((2, 1)), x.tanh(), nd.concat(x, x), x.max(1)]
+        return [x.T, x + x, x.clip(0, 0.3), x.tile((2, 1)), x.tanh(), nd.concat(x, x), x / x[:1]]
 
     expected = results()
     mxamp.init("fastest", auto=True)
