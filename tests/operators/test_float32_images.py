@@ -42,7 +42,8 @@ def test_training_and_inference_agree(name, flags, grad_req):
     mxamp.init("fastest")
     with operators_run() as ran:
         found = trained(name, flags, grad_req, images=IMAGES)
-    assert ran["_mxamp_convolution"] and not ran["_backward_Convolution"]
+    # Outside a graph, a layer whose channels suit MXNet's kernel stays on it.
+    assert ran["_mxamp_convolution"] and (flags is None or not ran["_backward_Convolution"])
     assert_close(found[0], expected[0])
     assert_close(found[1], expected[1], 1e-4)
 
