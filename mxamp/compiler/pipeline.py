@@ -68,8 +68,13 @@ def _roll_up_cells(graph: Graph, options: Options) -> Graph:
 
 
 def _merge_equal_nodes(graph: Graph, options: Options) -> Graph:
-    is_wanted = options.shapes and options.backends.float16.runs_on_cpu and not options.marks_layers
-    return with_equal_nodes_merged(graph) if is_wanted else graph
+    return with_equal_nodes_merged(graph) if _shortens_sums(options) else graph
+
+
+def _shortens_sums(options: Options) -> bool:
+    """Shortening a sum has to count every user, so equal nodes are merged in the same plans."""
+    runs_on_cpu = options.backends.float16.runs_on_cpu
+    return bool(options.shapes) and runs_on_cpu and not options.marks_layers
 
 
 def lowered(graph: Graph, options: Options, casting: type[CastPass] = CastPass) -> CastGraph:
@@ -124,6 +129,6 @@ def _separate_gradients(graph: Graph, options: Options) -> Graph:
     if not options.training:
         return graph
     constant = {*options.constant, loss_scaling.SCALE_VARIABLE}
-    if options.shapes and options.backends.float16.runs_on_cpu and not options.marks_layers:
+    if _shortens_sums(options):
         graph = with_short_sums(graph, {*options.parameters, *options.sparse}, constant)
     return with_private_inputs(graph, options.accumulating, constant)
